@@ -1,0 +1,33 @@
+"""Arguments and flags that several commands share."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+_MODEL_HELP = "A config.json or its folder, a profile, a plan, file.py:factory, a built-in name or a Hugging Face id."
+
+Model = Annotated[str, Argument(metavar="MODEL", help=_MODEL_HELP, show_default=False)]
+OptionalModel = Annotated[str | None, Argument(metavar="[MODEL]", help=_MODEL_HELP, show_default=False)]
+PlanFile = Annotated[Path, Argument(metavar="PLAN", help="A saved plan.", show_default=False)]
+Cluster = Annotated[
+    str | None, Option("--cluster", metavar="C", help="A built-in name, a count and a device, 'local', or a file.")
+]
+Nodes = Annotated[int | None, Option("--nodes", metavar="N", help="Number of nodes.")]
+DevicesPerNode = Annotated[int | None, Option("--devices-per-node", metavar="D", help="Devices used in each node.")]
+SeqLen = Annotated[str | None, Option("--seq-len", metavar="S", help="Tokens per sequence, as 8192 or 8k.")]
+GlobalBatch = Annotated[str | None, Option("--global-batch", metavar="B", help="Sequences or samples per step.")]
+BatchTokens = Annotated[str | None, Option("--batch-tokens", metavar="T", help="Tokens per step, as 4M (4 × 2^20).")]
+Precision = Annotated[str | None, Option("--precision", metavar="P", help="fp32, fp16, bf16 (default) or fp8.")]
+Target = Annotated[
+    str | None,
+    Option("--target", metavar="T", help="megatron, deepspeed, torchtitan, accelerate, pytorch or any (default)."),
+]
+Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="An input; see `planner list keys`.")]
+Fix = Annotated[list[str] | None, Option("--fix", metavar="KEY=VALUE", help="Pin a layout key to a value or a list.")]
+Allow = Annotated[list[str] | None, Option("--allow", metavar="NAME", help="Permit a lossy or stale method.")]
+Tokens = Annotated[str | None, Option("--tokens", metavar="T", help="Tokens in the whole run, as 2T: days and cost.")]
+Output = Annotated[Path | None, Option("-o", "--output", metavar="FILE", help="Save the result.")]
+Json = Annotated[bool, Option("--json", help="Print only JSON on stdout.")]

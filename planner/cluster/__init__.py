@@ -1,0 +1,1 @@
+"""Devices, node groups and link tiers, and the readers that build them."""

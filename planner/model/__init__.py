@@ -1,0 +1,1 @@
+"""The layer graph, and the readers that build it."""

@@ -1,0 +1,167 @@
+"""The layer graph: a chain of layers, each a list of operators with shapes.
+
+An operator works on *rows* (tokens, patches or pixels), so one graph serves every sequence length and batch.
+Everything after `model/` sees only this, and is blind to architecture.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+from planner.files import Source
+
+MAX_LAYERS = 10_000
+
+OpKind = Literal[
+    "matmul",  # rows × width_in × width_out
+    "conv",  # a matmul whose width_in is the input channels (of one group) times the kernel's area
+    "attention",
+    "embedding",  # a lookup: width_in is the table's length
+    "layer_norm",
+    "rms_norm",
+    "batch_norm",
+    "relu",
+    "gelu",  # or any other one-kernel activation that saves its input
+    "gelu_composite",  # the tanh form written out in elementary operators, as GPT-2's `gelu_new`
+    "glu",  # activation(gate) × up: width_in is twice width_out
+    "rope",
+    "softcap",
+    "dropout",
+    "add",
+    "pool",
+    "dispatch",  # sends each routed row to its expert
+    "combine",  # brings it back and weights it
+    "loss",  # cross-entropy: width_in is the number of classes
+    "other",  # a traced operator that reads width_in and writes width_out
+]
+Split = Literal[
+    "none",  # every tensor rank repeats it, or takes a share of the rows under sequence parallelism
+    "column",  # whole input, split output: opens a tensor-parallel region
+    "local",  # inside a region: input and output are split
+    "row",  # split input, summed output: closes a region (a split embedding table does too)
+]
+
+
+@dataclass(frozen=True)
+class Extent:
+    """A count per sample: `per_token × seq_len + fixed`."""
+
+    per_token: float = 0
+    fixed: float = 0
+
+    def at(self, seq_len: int) -> float:
+        return self.per_token * seq_len + self.fixed
+
+
+TOKENS = Extent(per_token=1)
+
+
+@dataclass(frozen=True)
+class Attention:
+    heads: int
+    kv_heads: int
+    head_dim: int  # of queries and keys
+    value_dim: int
+    keys: Extent = TOKENS
+    causal: bool = True
+    window: int | None = None
+    dropout: bool = False
+    bias: bool = False  # ALiBi or a relative-position table is added to the scores
+    softcap: bool = False
+    sinks: bool = False
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    kind: OpKind
+    width_in: int
+    width_out: int
+    rows: Extent = TOKENS  # of a routed operator, tokens × experts per token
+    split: Split = "none"
+    parameters: int = 0  # with biases and every expert; a tied weight counts only where it first appears
+    tied_parameters: int = 0  # of a weight that an earlier layer owns
+    parts: int = 1  # separate matmuls in the model's own code, which other code may fuse: 3 for q, k and v
+    shares_input: bool = False  # an earlier operator of the layer has already saved the same input
+    experts: int = 0  # set on the routed operators, from dispatch to combine
+    kernel_area: int = 1  # of a convolution: width_in over the input elements per output row
+    attention: Attention | None = None
+    saved_bytes: float | None = None  # per row with 16-bit activations, if traced; otherwise the kind decides
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A layer's own times on one device, unsharded, which replace the roofline there."""
+
+    device: str
+    precision: str
+    seq_len: int | None
+    micro_batch: int
+    forward_s: float
+    backward_s: float
+
+
+@dataclass(frozen=True)
+class Body:
+    """What a layer computes. Repeated layers have equal bodies, and are priced once."""
+
+    ops: tuple[Op, ...]
+    output: Extent  # elements that cross a cut after the layer, skip connections included
+    measured: tuple[Measured, ...] = ()
+
+    @cached_property
+    def parameters(self) -> int:
+        return sum(op.parameters for op in self.ops)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """`input` layers come first and stay on the first stage; `head` layers come last and stay on the last.
+
+    Stages are cut between `block` layers. Anything that lies between two blocks belongs to one of them.
+    """
+
+    name: str
+    role: Literal["input", "block", "head"]
+    body: Body
+    module: str = ""  # its path in the PyTorch model, where it is one module
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    name: str
+    layers: tuple[Layer, ...]
+    default_seq_len: int | None  # a usual training length; None for a model without sequences
+    max_seq_len: int | None = None  # a hard limit, as of a learned position table
+    fixed_seq_len: bool = False  # a traced graph that holds only at default_seq_len
+    config: dict[str, Any] | None = field(default=None, repr=False)  # the Hugging Face config it was built from
+    factory: str | None = None  # the `file.py:factory` it was traced from
+    source: Source | None = None
+
+    @cached_property
+    def parameters(self) -> int:
+        return sum(layer.body.parameters for layer in self.layers)
+
+    @cached_property
+    def blocks(self) -> int:
+        return sum(layer.role == "block" for layer in self.layers)
+
+    @cached_property
+    def bodies(self) -> tuple[Body, ...]:
+        """The distinct bodies, in order of first use."""
+        return tuple(dict.fromkeys({id(layer.body): layer.body for layer in self.layers}.values()))
+
+    @cached_property
+    def attentions(self) -> tuple[Attention, ...]:
+        return tuple(dict.fromkeys(op.attention for body in self.bodies for op in body.ops if op.attention))
+
+    @cached_property
+    def experts(self) -> int:
+        """Routed experts per layer; 0 for a dense model."""
+        return max(op.experts for body in self.bodies for op in body.ops)
+
+    @cached_property
+    def tied(self) -> bool:
+        return any(op.tied_parameters for body in self.bodies for op in body.ops)

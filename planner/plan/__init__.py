@@ -1,0 +1,1 @@
+"""Jobs, layouts and saved plans."""

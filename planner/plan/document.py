@@ -1,0 +1,106 @@
+"""The plan as it is saved and printed under `--json`."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import Field
+
+from planner.cluster.spec import Cluster
+from planner.files import Record
+from planner.model.record import ModelRecord
+from planner.plan.job import Job
+from planner.plan.layout import Layout, Recompute
+
+
+class PlacedLayer(Record):
+    name: str
+    role: Literal["input", "block", "head"]
+    chunk: int = Field(ge=0, description="counted along the model; it lies on pipeline rank chunk mod pp")
+    recompute: Recompute
+    reshard: bool
+    offload: bool
+
+
+class Stage(Record):
+    """One pipeline rank."""
+
+    device: str
+    layers: list[PlacedLayer]
+    micro_batch_s: float = Field(description="forward and backward of one micro-batch through all its chunks")
+    peak_memory_gib: float
+    capacity_gib: float
+    memory_gib: dict[str, float] = Field(description="the peak, by kind")
+
+
+class Collective(Record):
+    """One kind of call, as the busiest rank issues it."""
+
+    traffic: str = Field(description="tensor, context, expert, pipeline, weights, gradients or embedding")
+    op: str
+    algorithm: str = Field(description="what NCCL runs: its own pick unless `forced`")
+    forced: bool
+    link: str = Field(description="the slowest link that the group crosses")
+    ranks: int
+    bytes: int = Field(description="of the mean call: the whole buffer, as nccl-tests counts it")
+    calls: float = Field(description="per step")
+    time_s: float = Field(description="per step, hidden or not")
+
+
+class Prediction(Record):
+    step_time_s: float
+    step_time_range_s: tuple[float, float]
+    samples_per_s: float
+    tokens_per_s: float | None
+    mfu: float
+    peak_memory_gib: float = Field(description="all that nvidia-smi shows on the fullest device")
+    peak_reserved_gib: float = Field(description="of that, PyTorch's allocator")
+    peak_allocated_gib: float = Field(description="of that, tensors")
+    headroom_gib: float
+    host_memory_gib: float = Field(description="per node, for offloaded state")
+    fits: bool
+    time_s: dict[str, float] = Field(description="the step time by cause: compute, bubble, exposed traffic and so on")
+    caveats: list[str] = Field([], description="where the prediction lies outside what was validated")
+
+
+class Search(Record):
+    status: Literal["optimal", "feasible"]
+    gap: float
+    best_uniform_step_time_s: float | None
+    separate_step_time_s: float | None
+    candidates: int = Field(description="layouts that were bounded")
+    solved: int = Field(description="of those, given to the ILP")
+
+
+class Alternative(Record):
+    trainer: str
+    layout: Layout
+    prediction: Prediction
+    kind: Literal["runner-up", "trainer", "fallback"] = Field(description="trainer: another trainer's best")
+    why: str
+
+
+class Advice(Record):
+    """A change of inputs that is clearly faster."""
+
+    text: str
+    settings: dict[str, int] = Field(description="as for --set")
+    samples_per_s: float
+
+
+class Plan(Record):
+    format: Literal[1] = 1
+    planner_version: str
+    model: ModelRecord
+    cluster: Cluster
+    job: Job
+    assumed: list[str] = Field([], description="the keys whose values are defaults")
+    trainer: str
+    layout: Layout
+    stages: list[Stage]
+    collectives: list[Collective]
+    prediction: Prediction
+    search: Search | None = Field(None, description="null for an estimate")
+    alternatives: list[Alternative] = []
+    advice: list[Advice] = []
+    notes: list[str] = []

@@ -1,0 +1,51 @@
+"""What is to be trained, and how: the inputs that are never searched."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from pydantic import Field, model_validator
+
+from planner.files import Record
+
+MAX_SEQ_LEN = 16_777_216
+
+Precision = Literal["fp32", "fp16", "bf16", "fp8"]
+Optimizer = Literal["adamw", "adamw-8bit", "adafactor", "sgd", "muon"]
+AttentionKernel = Literal["unfused", "flash1", "flash2", "flash3", "cudnn"]
+Choice = bool | int | float | str
+
+
+class Job(Record):
+    """A value left as None is filled in from the model and the cluster, and the plan lists it as assumed."""
+
+    seq_len: int | None = Field(None, gt=0, le=MAX_SEQ_LEN, description="tokens per sequence")
+    global_batch: int | None = Field(None, gt=0, le=2**31, description="sequences or samples per optimizer step")
+    precision: Precision | None = Field(None, description="bf16 by default; fp16 on a device without it")
+    target: str = Field("any", description="the trainer to plan for")
+    optimizer: Optimizer = Field("adamw", description="sgd has momentum")
+    attention: AttentionKernel | None = Field(None, description="by default, the trainer's kernel for the device")
+    compile: bool = Field(False, description="whether torch.compile fuses each block")
+    adapter: Literal["none", "lora", "qlora"] = Field("none", description="trains adapters on the blocks' matmuls only")
+    adapter_rank: int = Field(16, gt=0, le=4096, description="the adapters' rank")
+    frozen_layers: int = Field(0, ge=0, description="leading blocks that are not trained, with the embedding")
+    mtp_layers: int = Field(0, ge=0, le=8, description="multi-token prediction layers after the last block")
+    mean_document_len: int | None = Field(None, gt=0, description="in packed sequences that attend within documents")
+    router_imbalance: float = Field(1.2, ge=1, le=64, description="the busiest expert rank's tokens over the mean")
+    memory_margin: float = Field(0.05, ge=0, lt=1, description="the share of device memory that a plan leaves free")
+    fix: dict[str, Choice | list[Choice]] = Field({}, description="layout keys pinned to a value or a list")
+    allow: list[str] = Field([], description="lossy or stale methods that the search may use")
+    tokens: int | None = Field(None, gt=0, description="tokens (or samples) in the whole run, for days and cost")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_typed(cls, data: Any) -> Any:
+        """Names ignore letter case, a margin may be a percentage, and one allowed method needs no list."""
+        if not isinstance(data, dict):
+            return data
+        data = {key: value.strip().lower() if isinstance(value, str) else value for key, value in data.items()}
+        if isinstance(margin := data.get("memory_margin"), str) and margin.endswith("%"):
+            data["memory_margin"] = float(margin[:-1]) / 100
+        if isinstance(allow := data.get("allow"), str):
+            data["allow"] = [name.strip() for name in allow.split(",") if name.strip()]
+        return data

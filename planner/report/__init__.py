@@ -1,0 +1,1 @@
+"""Rendering only: terminal views, the HTML page and the trace file."""

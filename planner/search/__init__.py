@@ -1,0 +1,1 @@
+"""The candidate space, its bounds and the ILP."""

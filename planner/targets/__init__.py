@@ -1,0 +1,1 @@
+"""Per trainer: its rules, its exporter and its importer."""

@@ -1,0 +1,1 @@
+"""Built-in models, devices, clusters and software profiles. Data only."""
