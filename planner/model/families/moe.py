@@ -1,0 +1,121 @@
+"""Decoders with routed experts."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from planner.model.dimensions import Architecture, Experts, Latent
+from planner.model.families.common import windows
+from planner.model.families.llama import Defaults, all_sliding, base, biased, qwen_window
+from planner.model.keys import Keys
+
+
+def _experts(keys: Keys, shape: Architecture, count: int, top_k: int | None) -> Experts:
+    """Experts in every block, as wide as the MLP."""
+    count = keys.count("n_routed_experts num_local_experts num_experts", count)
+    top_k = keys.count("num_experts_per_tok", top_k)
+    if top_k > count:
+        keys.refuse(f"num_experts_per_tok is {top_k}, but there are {count} experts", "Correct one of the two.")
+    return Experts(count=count, top_k=top_k, ffn=shape.ffn, layers=(True,) * shape.layers)
+
+
+_MIXTRAL = Defaults(ffn=14336, kv_heads=8, positions=131072, rope_theta=1e6, norm_eps=1e-5)
+
+
+def _mixtral(keys: Keys) -> Architecture:
+    shape = all_sliding(base(keys, "mixtral", _MIXTRAL), keys.optional("sliding_window"))
+    return replace(shape, experts=_experts(keys, shape, 8, 2))
+
+
+def _phimoe(keys: Keys) -> Architecture:
+    shape = biased(keys, base(keys, "phimoe", replace(_MIXTRAL, vocab=32064, ffn=6400)))
+    return replace(
+        all_sliding(shape, keys.optional("sliding_window")),
+        norm="layer_norm",
+        norm_vectors=2,
+        head_bias=keys.flag("lm_head_bias"),
+        experts=_experts(keys, shape, 16, 2),
+    )
+
+
+def _olmoe(keys: Keys) -> Architecture:
+    shape = biased(keys, base(keys, "olmoe", Defaults(50304, 2048, 2048, 16, 16, positions=4096, norm_eps=1e-5)))
+    return replace(shape, qk_norm="full", experts=_experts(keys, shape, 64, 8))
+
+
+def _qwen_experts(keys: Keys, shape: Architecture, count: int, top_k: int, ffn: int) -> Experts:
+    dense, step = set(keys.items("mlp_only_layers", int)), keys.count("decoder_sparse_step", 1)
+    layers = tuple(index not in dense and (index + 1) % step == 0 for index in range(shape.layers))
+    return replace(_experts(keys, shape, count, top_k), ffn=keys.count("moe_intermediate_size", ffn), layers=layers)
+
+
+def _qwen2_moe(keys: Keys) -> Architecture:
+    shape = base(keys, "qwen2_moe", Defaults(151936, 2048, 5632, 24, 16, 16, positions=32768))
+    shared_ffn = keys.count("shared_expert_intermediate_size", 5632, least=0)
+    last = keys.count("max_window_layers", 28, least=0)
+    return replace(
+        shape,
+        qkv_bias=keys.flag("qkv_bias", True),
+        windows=windows(keys, shape.layers, qwen_window(keys), lambda index: index % 2 == 0 and index < last),
+        experts=replace(_qwen_experts(keys, shape, 60, 4, 1408), shared_ffn=shared_ffn, shared_gate=True),
+    )
+
+
+def _qwen3_moe(keys: Keys) -> Architecture:
+    shape = biased(keys, base(keys, "qwen3_moe", Defaults(151936, 2048, 6144, 24, 32, 4, positions=32768)))
+    return replace(
+        all_sliding(shape, qwen_window(keys)), qk_norm="head", experts=_qwen_experts(keys, shape, 128, 8, 768)
+    )
+
+
+def _deepseek(keys: Keys, shape: Architecture, experts: Experts, ffn: int, shared: int, dense: int) -> Architecture:
+    ffn, dense = keys.count("moe_intermediate_size", ffn), keys.count("first_k_dense_replace", dense, least=0)
+    period = keys.count("moe_layer_freq", 1)
+    latent = Latent(
+        q_rank=keys.optional("q_lora_rank", 1536),
+        kv_rank=keys.count("kv_lora_rank", 512),
+        rope_dim=keys.count("qk_rope_head_dim", 64),
+        value_dim=keys.count("v_head_dim", 128),
+    )
+    experts = replace(
+        experts,
+        ffn=ffn,
+        shared_ffn=ffn * (keys.optional("n_shared_experts", shared, least=0) or 0),
+        layers=tuple(index >= dense and index % period == 0 for index in range(shape.layers)),
+    )
+    head_dim = keys.count("qk_nope_head_dim", 128) + latent.rope_dim
+    return replace(biased(keys, shape), kv_heads=shape.heads, head_dim=head_dim, latent=latent, experts=experts)
+
+
+def _deepseek_v2(keys: Keys) -> Architecture:
+    shape = replace(base(keys, "deepseek_v2", Defaults(vocab=102400, head_dim=64)), mlp_bias=keys.flag("mlp_bias"))
+    return _deepseek(keys, shape, _experts(keys, shape, 64, None), ffn=1407, shared=2, dense=0)
+
+
+def _deepseek_v3(keys: Keys) -> Architecture:
+    shape = base(keys, "deepseek_v3", Defaults(129280, 7168, 18432, 61, 128, head_dim=64, positions=4096))
+    return _deepseek(keys, shape, _experts(keys, shape, 256, 8), ffn=2048, shared=1, dense=3)
+
+
+def _gpt_oss(keys: Keys) -> Architecture:
+    defaults = Defaults(201088, 2880, 2880, 36, 64, 8, 64, 131072, rope_theta=150_000, norm_eps=1e-5)
+    shape = biased(keys, base(keys, "gpt_oss", defaults), True)
+    return replace(
+        shape,
+        sinks=True,
+        windows=windows(keys, shape.layers, keys.optional("sliding_window", 128), lambda index: index % 2 == 0),
+        experts=replace(_experts(keys, shape, 128, 4), bias=True),
+    )
+
+
+READERS = {
+    "mixtral": _mixtral,
+    "phimoe": _phimoe,
+    "olmoe": _olmoe,
+    "qwen2_moe": _qwen2_moe,
+    "qwen3_moe": _qwen3_moe,
+    "deepseek_v2": _deepseek_v2,
+    "deepseek_v3": _deepseek_v3,
+    "kimi_k2": _deepseek_v3,
+    "gpt_oss": _gpt_oss,
+}

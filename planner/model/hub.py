@@ -1,0 +1,38 @@
+"""A config from the Hugging Face hub. Nothing else of a repository is fetched."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+
+from planner.errors import PlannerError
+
+TIMEOUT_S = 5
+_BY_HAND = "download its config.json and pass that file."
+
+
+def fetch_config(hub_id: str, hint: str = "") -> Path:
+    """The path of the config in the hub's cache, which also serves when the hub is out of reach."""
+    from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
+    from huggingface_hub import try_to_load_from_cache as cached
+
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    try:
+        # The download retries a dead connection for many seconds; this request does not.
+        get_hf_file_metadata(hf_hub_url(hub_id, constants.CONFIG_NAME), timeout=TIMEOUT_S)
+        return Path(hf_hub_download(hub_id, constants.CONFIG_NAME, etag_timeout=TIMEOUT_S))
+    except Exception as error:  # its HTTP library, and so the class of a network error, varies between releases
+        failure = error
+    if not isinstance(failure, errors.HFValidationError) and isinstance(
+        path := cached(hub_id, constants.CONFIG_NAME), str
+    ):
+        return Path(path)
+    if isinstance(failure, errors.GatedRepoError):
+        remedy = f"Accept its licence on the hub and set HF_TOKEN, or {_BY_HAND}"
+        raise PlannerError("gated_model", f"{hub_id} is gated on the Hugging Face hub.", remedy)
+    if isinstance(failure, errors.RepositoryNotFoundError | errors.EntryNotFoundError | errors.HFValidationError):
+        message = f"{hub_id} is not a file, and the Hugging Face hub has no config.json under that id."
+        raise PlannerError("unknown_model", message, f"{hint or 'Check the spelling.'} A private model needs HF_TOKEN.")
+    cause = " ".join(str(failure).split())[:120].rstrip(".") or type(failure).__name__
+    message = f"{hub_id} is not a file or a built-in model, and the Hugging Face hub cannot be reached ({cause})."
+    raise PlannerError("hub_unreachable", message, f"{hint} Check the network, or {_BY_HAND}".strip())
