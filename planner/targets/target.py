@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from planner.cluster.spec import Cluster
@@ -42,6 +42,11 @@ class Target:
     job_rules: tuple[JobRule, ...]  # whatever the layout
     mesh_rules: tuple[Rule, ...]  # read only dp, tp, pp, cp, ep, etp and cp_kind, so that the search can ask early
     rules: tuple[Rule, ...]  # all the rest
+    accepts: Mapping[str, tuple[Choice, ...]] = field(default_factory=dict)  # legal too, but never faster or smaller
+
+    def values(self, key: str) -> tuple[Choice, ...]:
+        """Every value of a named or on-off key that the trainer can run."""
+        return self.offers.get(key, (getattr(Layout, key),)) + self.accepts.get(key, ())
 
     def job_objections(self, model: Model, cluster: Cluster, job: Job) -> Iterator[str]:
         return filter(None, (rule(model, cluster, job) for rule in self.job_rules))

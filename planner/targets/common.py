@@ -1,0 +1,188 @@
+"""Rules that several trainers share. Each returns why the layout cannot run and what would, or None."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from planner.cluster.spec import Cluster
+from planner.model.graph import Model
+from planner.plan.job import Job
+from planner.targets.target import Case, JobRule
+
+
+def model_type(model: Model) -> str:
+    """The `model_type` of the model's Hugging Face config; empty for a model that was traced from code."""
+    return str((model.config or {}).get("model_type", ""))
+
+
+def is_decoder(model: Model) -> bool:
+    return bool(model.attentions) and all(attention.causal for attention in model.attentions)
+
+
+def either(values: Iterable[object]) -> str:
+    """`a, b or c`, spelt as on the command line."""
+    *others, last = [str(value).lower() for value in values]
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def job_takes(trainer: str, key: str, *values: object) -> JobRule:
+    def rule(model: Model, cluster: Cluster, job: Job) -> str | None:
+        value = getattr(job, key)
+        if value is None or value in values:
+            return None
+        return f"{trainer} has no setting for {key}={either([value])}. Use job.{key}={either(values)}."
+
+    return rule
+
+
+def _nearest_divisor(count: int, degree: int) -> int:
+    return next(divisor for divisor in range(min(degree, count), 0, -1) if count % divisor == 0)
+
+
+def tp_divides_heads(case: Case) -> str | None:
+    tp = case.layout.tp
+    if tp > 1 and not case.model.attentions:
+        return f"Tensor parallelism splits attention heads, and {case.model.name} has none. Use tp=1."
+    for attention in case.model.attentions:
+        if attention.heads % tp:
+            nearest = _nearest_divisor(attention.heads, tp)
+            return f"tp={tp} does not divide the {attention.heads} query heads. Use tp={nearest}."
+    return None
+
+
+def tp_divides_kv_heads(case: Case) -> str | None:
+    tp = case.layout.tp
+    for attention in case.model.attentions:
+        if attention.kv_heads % tp:
+            nearest = _nearest_divisor(attention.kv_heads, tp)
+            return f"tp={tp} does not divide the {attention.kv_heads} key-value heads. Use tp={nearest}."
+    return None
+
+
+def cp_needs_a_decoder(case: Case) -> str | None:
+    if case.layout.cp > 1 and (not is_decoder(case.model) or any(each.bias for each in case.model.attentions)):
+        return f"Context parallelism needs causal attention with no added bias, unlike {case.model.name}'s. Use cp=1."
+    return None
+
+
+def cp_needs_plain_attention(case: Case) -> str | None:
+    """PyTorch's context parallelism replaces `scaled_dot_product_attention`, and takes no mask but the causal one."""
+    if case.layout.cp == 1:
+        return None
+    seq_len = case.job.seq_len or 0
+    if any(each.softcap or each.sinks or (each.window or seq_len) < seq_len for each in case.model.attentions):
+        return "PyTorch's context parallelism has no sliding window, soft cap or attention sinks. Use cp=1."
+    return None
+
+
+def cp_needs_fused_attention(case: Case) -> str | None:
+    if case.layout.cp > 1 and (case.job.attention in ("unfused", "flash1") or case.job.precision == "fp32"):
+        return "Context parallelism needs a fused attention kernel and 16-bit activations. Use cp=1."
+    return None
+
+
+def cp_divides_the_sequence(case: Case) -> str | None:
+    """Each rank takes one piece from the front and one from the back, which balances causal attention."""
+    cp, seq_len = case.layout.cp, case.job.seq_len or 0
+    if cp > 1 and seq_len % (2 * cp):
+        return f"The sequence of {seq_len} is not a multiple of 2 × cp = {2 * cp}. Change seq_len or cp."
+    return None
+
+
+def sequence_parallel_divides_the_sequence(case: Case) -> str | None:
+    layout, seq_len = case.layout, case.job.seq_len or 0
+    pieces = layout.tp * (2 * layout.cp if layout.cp > 1 else 1)
+    if layout.sequence_parallel and seq_len % pieces:
+        return (
+            f"Sequence parallelism cuts the sequence into {pieces} pieces, and {seq_len} is not a multiple of that. "
+            "Change seq_len, or use sequence_parallel=false."
+        )
+    return None
+
+
+def tp_overlap_needs_sequence_parallel(case: Case) -> str | None:
+    layout = case.layout
+    if layout.overlap_tp and not layout.sequence_parallel:
+        return "overlap_tp needs tp above 1 and sequence_parallel=true. Set those, or use overlap_tp=false."
+    if layout.overlap_tp and (case.cluster.intra_node != "nvswitch" or case.cluster.domain_devices % layout.tp):
+        return "overlap_tp writes into its peers' memory, so the tp ranks must share an NVSwitch. Use overlap_tp=false."
+    return None
+
+
+def no_expert_parallelism(case: Case) -> str | None:
+    layout = case.layout
+    if layout.ep > 1:
+        return "This trainer has no expert parallelism. Use ep=1, or the megatron or torchtitan target."
+    if case.model.experts and layout.etp != layout.tp:
+        return f"This trainer splits each expert over the tp ranks. Use etp={layout.tp}."
+    return None
+
+
+def deepep_needs_its_hardware(case: Case) -> str | None:
+    layout, cluster = case.layout, case.cluster
+    if layout.dispatcher != "deepep":
+        return None
+    if layout.ep == 1 or case.job.precision not in ("bf16", "fp8"):
+        return "DeepEP needs ep above 1, and bf16 or fp8. Use dispatcher=all-to-all."
+    recent = all(device.architecture in ("hopper", "blackwell") for device in cluster.device_kinds)
+    ranks = layout.ep * layout.etp
+    # Its kernels take whole nodes of eight as soon as a group leaves one.
+    reachable = ranks in (2, 4, 8) and cluster.domain_devices % ranks == 0
+    reachable |= cluster.devices_per_node == 8 and ranks % 8 == 0 and cluster.fabric in ("infiniband", "roce")
+    if not (recent and reachable and cluster.intra_node in ("nvswitch", "nvlink")):
+        return (
+            "DeepEP needs Hopper or later with NVLink, and InfiniBand or RoCE between nodes of eight. "
+            "Use dispatcher=all-to-all."
+        )
+    return None
+
+
+def interleaving_takes_whole_groups(case: Case) -> str | None:
+    layout = case.layout
+    if layout.virtual_stages > 1 and (count := layout.micro_batches(case.job.global_batch or 0)) % layout.pp:
+        return (
+            f"Interleaving takes micro-batches in groups of pp={layout.pp}, and a step has {count}. "
+            "Change micro_batch or the global batch, or use virtual_stages=1."
+        )
+    return None
+
+
+def one_f_one_b_fills_the_pipeline(case: Case) -> str | None:
+    layout = case.layout
+    if layout.schedule == "1f1b" and 0 < (count := layout.micro_batches(case.job.global_batch or 0)) < layout.pp:
+        return (
+            f"PyTorch's 1F1B needs at least pp={layout.pp} micro-batches, and a step has {count}. "
+            "Use a smaller micro_batch, or schedule=gpipe."
+        )
+    return None
+
+
+def fsdp_shards_over_cp(case: Case) -> str | None:
+    layout = case.layout
+    if layout.shard_size % layout.cp:
+        return (
+            f"FSDP2 always shards over the cp ranks, so shard_size must be a multiple of cp={layout.cp}. "
+            "Use zero=2 or 3 with such a shard_size."
+        )
+    return None
+
+
+def buckets_belong_to_ddp(case: Case) -> str | None:
+    if case.layout.bucket_mib and case.layout.zero:
+        return "FSDP2 reduces one block at a time and has no bucket size. Use bucket_mib=0, or zero=0."
+    return None
+
+
+def process_wide_in_network(case: Case) -> str | None:
+    """NCCL_COLLNET_ENABLE holds for every group of the process, so it cannot pick one of two that cross nodes."""
+    layout = case.layout
+    if layout.in_network == "none":
+        return None
+    kind = "shards" if layout.shard_size == layout.replicas else "replicas"
+    inner = layout.tp * (layout.shard_size if kind == "replicas" else 1)
+    if layout.in_network != kind or case.cluster.domain_devices % inner:
+        return (
+            "This trainer switches in-network reduction on for the whole process, so it suits only the outermost "
+            f"data-parallel groups ({kind}), and only if no inner group crosses the network. Use in_network=none."
+        )
+    return None

@@ -1,0 +1,66 @@
+"""Plain PyTorch: what `planner.runtime.parallelize` can apply to the user's own model, and nothing more."""
+
+from __future__ import annotations
+
+from planner.plan.layout import DEFAULT_RANK_ORDER
+from planner.targets import common
+from planner.targets.target import Case, Target
+
+
+def _tp_has_matmuls_to_split(case: Case) -> str | None:
+    if case.layout.tp > 1 and not any(op.split == "column" for body in case.model.bodies for op in body.ops):
+        return f"{case.model.name} has no pair of matmuls that tensor parallelism can split. Use tp=1."
+    return None
+
+
+def _adapters_need_whole_matmuls(case: Case) -> str | None:
+    if case.job.adapter != "none" and case.layout.tp > 1:
+        return "Tensor parallelism does not split adapters. Use tp=1."
+    return None
+
+
+def _sharding_suits_the_job(case: Case) -> str | None:
+    layout, job = case.layout, case.job
+    if (layout.zero or layout.tp > 1) and (job.optimizer == "muon" or job.adapter == "qlora"):
+        return "PyTorch's Muon and quantised weights need whole matrices. Use zero=0 and tp=1."
+    return None
+
+
+PYTORCH = Target(
+    name="pytorch",
+    version="2.13",
+    software="pytorch",
+    needs_code=lambda layout: True,
+    offers={
+        "zero": (3, 2, 0),
+        "recompute": ("none", "selective", "full"),
+        "schedule": ("1f1b", "interleaved", "zero-bubble", "gpipe"),
+        "rank_order": (DEFAULT_RANK_ORDER, "tp-cp-pp-dp"),
+        "in_network": ("none", "shards", "replicas"),
+    },
+    per_layer="free",
+    uneven_stages=True,
+    empty_end_stages=True,
+    job_rules=(
+        common.job_takes("parallelize", "precision", "bf16", "fp16", "fp32"),
+        common.job_takes("parallelize", "mtp_layers", 0),
+    ),
+    mesh_rules=(
+        common.no_expert_parallelism,
+        common.tp_divides_heads,
+        common.tp_divides_kv_heads,
+        _tp_has_matmuls_to_split,
+        _adapters_need_whole_matmuls,
+        common.cp_needs_a_decoder,
+        common.cp_needs_plain_attention,
+        common.cp_needs_fused_attention,
+        common.cp_divides_the_sequence,
+    ),
+    rules=(
+        common.interleaving_takes_whole_groups,
+        common.one_f_one_b_fills_the_pipeline,
+        _sharding_suits_the_job,
+        common.buckets_belong_to_ddp,
+        common.process_wide_in_network,
+    ),
+)

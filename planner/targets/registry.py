@@ -1,0 +1,100 @@
+"""The targets by name, and everything that one of them has against a layout."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import fields
+
+from planner.errors import PlannerError, suggest
+from planner.plan.layout import Assignment, Layout, Strategy
+from planner.targets.accelerate import ACCELERATE
+from planner.targets.common import either
+from planner.targets.deepspeed import DEEPSPEED
+from planner.targets.megatron import MEGATRON
+from planner.targets.pytorch import PYTORCH
+from planner.targets.target import Case, Target
+from planner.targets.torchtitan import TORCHTITAN
+
+TARGETS = {target.name: target for target in (MEGATRON, DEEPSPEED, TORCHTITAN, ACCELERATE, PYTORCH)}
+
+# Keys that no target lists: degrees and sizes are bounded by rules, and algorithms by the links that a group spans.
+_UNLISTED = {
+    "dp", "tp", "pp", "cp", "ep", "etp", "virtual_stages", "micro_batch", "shard_size", "recompute_layers", "split",
+    "offload_layers", "all_reduce", "all_gather", "reduce_scatter", "bucket_mib", "sync_period",
+}  # fmt: skip
+LISTED_KEYS = tuple(field.name for field in fields(Layout) if field.name not in _UNLISTED)
+
+
+def target_named(name: str) -> Target:
+    try:
+        return TARGETS[name.strip().lower()]
+    except KeyError:
+        raise PlannerError("unknown_target", f"There is no target '{name}'.", suggest(name, TARGETS)) from None
+
+
+def objections(target: Target, case: Case) -> list[str]:
+    """Why the trainer cannot run this layout, the most basic reason first; empty if it can."""
+    return [
+        *target.job_objections(case.model, case.cluster, case.job),
+        *target.mesh_objections(case),
+        *_values_not_offered(target, case.layout),
+        *target.combination_objections(case),
+    ]
+
+
+def _values_not_offered(target: Target, layout: Layout) -> Iterator[str]:
+    for key in LISTED_KEYS:
+        value, values = getattr(layout, key), target.values(key)
+        if value in values or (key == "recompute" and value == "mixed" and target.per_layer != "none"):
+            continue
+        idle = (key == "cp_kind" and layout.cp == 1) or (key == "overlap_grads" and layout.replicas == 1)
+        if not idle:
+            yield f"{target.name} has no setting for {key}={either([value])}. Use {key}={either(values)}."
+    if layout.virtual_stages > 1 and "interleaved" not in target.values("schedule"):
+        yield f"{target.name} has no interleaved schedule. Use virtual_stages=1."
+    if layout.recompute_layers and target.per_layer == "none":
+        yield f"{target.name} recomputes all blocks alike. Use recompute_layers=0, or the megatron or pytorch target."
+    if layout.offload_layers and "activations" not in target.values("offload"):
+        yield f"{target.name} does not offload activations. Use offload_layers=0."
+
+
+def assignment_objections(target: Target, case: Case, assignment: Assignment) -> list[str]:
+    """Why the trainer cannot place the layers, or vary their strategies, as the assignment does."""
+    blocks, layout, model = assignment.blocks, assignment.layout, case.model
+    if len(blocks) != layout.chunks or sum(blocks) != model.blocks or len(assignment.strategies) != len(model.layers):
+        return [
+            f"The stages hold {sum(blocks)} blocks in {len(blocks)} chunks, where {model.name} has {model.blocks} "
+            f"and the layout has {layout.chunks}. Every block must lie in exactly one chunk."
+        ]
+    found = []
+    if not all(blocks[1:-1] if target.empty_end_stages else blocks):
+        found.append(f"{target.name} cannot run a chunk without blocks there. Change split.")
+    if not target.uneven_stages and len(set(blocks)) > 1:
+        found.append(f"{target.name} needs the same number of blocks in every chunk. Change split or pp.")
+    if target.per_layer != "free":
+        found.extend(_strategies_vary(target, layout, strategies_by_chunk(case, assignment)))
+    elif any(strategy.offload for strategy in assignment.strategies):
+        found.append(f"{target.name} does not offload a layer's activations. Use offload=none.")
+    return found
+
+
+def strategies_by_chunk(case: Case, assignment: Assignment) -> list[list[Strategy]]:
+    """The blocks' strategies, chunk by chunk."""
+    placed = zip(case.model.layers, assignment.strategies, strict=True)
+    strategies = (strategy for layer, strategy in placed if layer.role == "block")
+    return [[next(strategies) for _ in range(count)] for count in assignment.blocks]
+
+
+def _strategies_vary(target: Target, layout: Layout, chunks: list[list[Strategy]]) -> Iterator[str]:
+    blocks = [strategy for chunk in chunks for strategy in chunk]
+    if len({strategy.reshard for strategy in blocks}) > 1:
+        yield f"{target.name} has one setting for resharding, but the plan reshards only some blocks."
+    recomputed = layout.recompute_layers if target.per_layer == "leading" else 0
+    for chunk in chunks:
+        stated = ["full" if place < recomputed else "none" for place in range(len(chunk))]
+        if [strategy.recompute for strategy in chunk] != (stated if recomputed else [layout.recompute] * len(chunk)):
+            scope = "all blocks alike" + (", or the first N of every chunk" if target.per_layer == "leading" else "")
+            yield f"{target.name} recomputes {scope}, but the plan's recomputation differs from block to block."
+            break
+    if [strategy.offload for strategy in blocks] != [place < layout.offload_layers for place in range(len(blocks))]:
+        yield f"{target.name} cannot offload the activations of just those blocks that the plan does."
