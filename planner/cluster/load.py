@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from planner.cluster.device import Device, builtin_devices, load_device, plain_name, profile_files
+from planner.cluster.hostlist import expand
 from planner.cluster.spec import Cluster
+from planner.cluster.wiring import host_order, places
 from planner.errors import PlannerError, suggest
 from planner.files import read_document, source_of, validate
 
@@ -128,7 +130,11 @@ def _completed(cluster: Cluster, where: str) -> Cluster:
         else group
         for group in cluster.groups
     )
-    return validate(Cluster, keys, where)
+    if "nodes" not in given and (named := expand(cluster.hosts) or places(cluster.switches)):
+        keys["nodes"] = len(named)
+    cluster = validate(Cluster, keys, where)
+    host_order(cluster)  # refuses bad wiring now, while the file's name is at hand
+    return cluster
 
 
 def _usual_link(device: Device, count: int) -> str:
@@ -200,7 +206,8 @@ def non_blocking(cluster: Cluster) -> Cluster:
     keys = ("topology", "routing", "nodes_per_leaf", "oversubscription", "nodes_per_pod", "pod_oversubscription",
             "nodes_per_site", "wan_gbps", "in_network_groups", "traffic_classes")  # fmt: skip
     update = {key: Cluster.model_fields[key].default for key in keys}
-    return cluster.model_copy(update=update | {"switches": tuple(each for each in cluster.switches if each.nvlink)})
+    update |= {"switches": tuple(switch for switch in cluster.switches if switch.nvlink)}
+    return cluster.model_copy(update=update if update["switches"] else update | {"hosts": ""})
 
 
 def assumptions(cluster: Cluster) -> list[str]:
