@@ -20,6 +20,7 @@ from planner.workflows.collective_runs import predict_us, read_sweep, spread_spa
 FLOOR = 0.12  # median error, as the mean over sources
 PULL = 0.1  # weight of a constant's log distance from its start, against a source's total weight of 1
 ROBUST = 0.1  # log errors beyond this count less than their square
+MAX_FLOOR_US = 40  # the highest floor that a harness is known to put under its times
 OUTPUT = Path(__file__).parent.parent / "profiles" / "collectives.toml"
 
 # Name: (start, meaning). Starts are NCCL's own estimates (tuning.cc) where it has one, else round figures.
@@ -41,8 +42,8 @@ STARTS = {
     "pcie_host_efficiency": (0.45, "the same through the CPU"),
     "ll_efficiency": (0.4, "LL's rate over Simple's, inside a node"),
     "ll128_efficiency": (0.9, "LL128's rate over Simple's, inside a node"),
-    "ramp": (0.5, "pipeline fill and drain inside a node, over the root of latency times wire time"),
-    "network_ramp": (0.5, "the same across nodes"),
+    "simple_ramp": (0.5, "a pipeline's fill and drain, over the root of latency times wire time"),
+    "ll_ramp": (0.2, "the same under LL and LL128, which pass data on line by line"),
     "bottleneck_sharpness": (6, "the norm that combines two links of a pipeline; infinite would be the maximum"),
     "nvls_start_us": (20, "an NVLS call"),
     "nvls_rank_us": (1, "and more for each rank in the domain"),
@@ -52,13 +53,15 @@ STARTS = {
     "tree_pair_efficiency": (0.85, "the same on the NICs of two nodes"),
     "tree_efficiency": (0.7, "the same on the NICs of more"),
     "nvls_tree_efficiency": (0.8, "the same for NVLSTree"),
-    "send_start_us": (8, "a group of sends and receives"),
-    "send_peer_us": (1, "and more for each peer"),
+    "send_peer_us": (0.5, "an all-to-all's work for each peer in the node"),
+    "send_network_peer_us": (1.5, "the same for each peer outside it"),
     "send_network_hops": (2, "network hops in a send: the receiver's go-ahead, then the data"),
     "send_efficiency": (0.92, "sends' rate over a ring's, inside a node"),
     "network_send_efficiency": (0.9, "the same on the NICs"),
     "network_start_hops": (1, "network hops' worth of time before the first transfer"),
-    "ring_pacing": (0.3, "the least time of a multi-node ring's local hop, in network hops"),
+    "ring_pacing": (1.5, "a local hop of a ring across nodes, over one of a ring inside a node"),
+    "ring_network_pacing": (0.1, "and the share of a network hop that it waits on top"),
+    "ring_own_part": (0.2, "a ring's time to copy a rank's own bytes, over its time to send as many"),
     "ll128_network_hop_factor": (1.7, "a network hop under LL128 over one under LL"),
     "simple_network_hop_factor": (3, "the same under Simple"),
     "ll_network_efficiency": (0.2, "LL's rate over Simple's, on the NICs"),
@@ -88,17 +91,22 @@ def ratios(rows, constants):
 
 
 def fit(sources):
-    """Robust least squares on log times. A source weighs as the root of its sweeps, so none outvotes the rest."""
+    """Robust least squares on log times. A source weighs as the root of its sweeps, so none outvotes the rest.
+
+    A harness that drives all GPUs from one thread, or from Python, puts a floor under its times. Each source gets
+    such a floor while fitting, so that it does not pass for latency. The floors are then thrown away.
+    """
     start = np.log([value for value, _ in STARTS.values()])
     shares = np.array([name.endswith("efficiency") for name in STARTS])
+    measured = [np.concatenate([sweep.measured_us for _, sweep in rows]) for rows in sources.values()]
 
     def residuals(logs):
         constants = dict(zip(STARTS, np.exp(logs).tolist(), strict=True))
         parts = [(logs - start) * np.where(shares, 3, 1) * PULL]
-        for rows in sources.values():
-            errors = np.log(ratios(rows, constants))
-            softened = np.sign(errors) * ROBUST * np.sqrt(2 * np.log1p((errors / ROBUST) ** 2))
-            parts.append(softened * np.sqrt(4 * np.sqrt(len(rows)) / len(errors)))
+        for rows, times_us in zip(sources.values(), measured, strict=True):
+            errors = np.log(np.maximum(ratios(rows, constants), min(times_us.min(), MAX_FLOOR_US) / times_us))
+            softened = np.sign(errors) * ROBUST * np.sqrt(2 * (np.sqrt(1 + (errors / ROBUST) ** 2) - 1))
+            parts.append(softened * np.sqrt(2 * np.sqrt(len(rows)) / len(errors)))
         return np.concatenate(parts)
 
     bounds = (start - 2, np.where(shares, np.log(0.99), start + 2))

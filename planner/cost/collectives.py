@@ -38,7 +38,7 @@ class Curve(NamedTuple):
 
 
 def _curve(span: Span, name: str, protocol: str, payload: float, path: Path, constants: Constants) -> Curve:
-    ramp = constants["network_ramp" if span.crosses_network else "ramp"] * math.sqrt(path.latency_s * path.s_per_byte)
+    ramp = constants["simple_ramp" if protocol == "simple" else "ll_ramp"] * math.sqrt(path.latency_s * path.s_per_byte)
     wan_s = sum(tier.latency_s * path.crossings(tier) for tier in span.tiers)
     busiest = max((path.leaving(tier) / tier.bytes_s for tier in span.tiers), default=0.0)
     tier_s_per_byte = busiest / (payload * constants["infiniband_efficiency"])

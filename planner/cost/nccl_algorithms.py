@@ -58,8 +58,10 @@ def ring(span: Span, op: str, links: Links, constants: Constants) -> Path | None
     n, k, g, laps = span.ranks, span.nodes, span.local, _laps(op)
     sent = 1.0 if op == "broadcast" else laps * (n - 1) / n
     hop_s, per_byte = links.hop_s, links.intra_s_per_byte
+    if k == 1 and span.intra not in PCIE:  # the same thread blocks also copy the rank's own part, 1/n of the buffer
+        per_byte *= 1 + constants["ring_own_part"] / (n * sent)
     if k > 1:  # every step also posts a transfer on some node's NIC, which paces the hops inside the nodes
-        hop_s = max(hop_s, constants["ring_pacing"] * links.network_hop_s)
+        hop_s = hop_s * constants["ring_pacing"] + links.network_hop_s * constants["ring_network_pacing"]
         per_byte = _pipelined(links.intra_s_per_byte * (g - 1) / g, links.network_s_per_byte, constants)
     latency_s = links.start_s + laps * ((n - k) * hop_s + (k - 1) * links.network_hop_s)
     return Path(latency_s, sent * per_byte, lambda tier: sent, lambda tier: laps * (tier.blocks - (k == tier.blocks)))
@@ -149,18 +151,21 @@ def _exchange(span: Span, links: Links, constants: Constants, forwarded: bool) -
     return intra, g * (n - g) / n * links.network_s_per_byte / constants["network_send_efficiency"]
 
 
+def _peers_s(local: int, remote: int, constants: Constants) -> float:
+    return (local * constants["send_peer_us"] + remote * constants["send_network_peer_us"]) * US
+
+
 def direct(span: Span, op: str, links: Links, constants: Constants) -> Path | None:
     """Sends and receives between peers. On rails, data first moves to the device on the receiver's rail."""
-    if op not in ("all_to_all", "send_recv"):
+    if op not in ("all_to_all", "send_recv") or links.protocol == "ll128":
         return None
-    start_s = constants["send_start_us"] * US * span.intra_scales[1]
-    start_s += constants["send_network_hops"] * links.network_hop_s
+    start_s = links.start_s + constants["send_network_hops"] * links.network_hop_s
     intra, network = _exchange(span, links, constants, forwarded=bool(span.rails))
     if op == "send_recv":
         inside = links.intra_s_per_byte / constants["send_efficiency"]
         outside = span.local * links.network_s_per_byte / constants["network_send_efficiency"]
         return Path(start_s, outside or inside, lambda tier: 1, lambda tier: 1)
-    latency_s = start_s + (span.ranks - 1) * constants["send_peer_us"] * US
+    latency_s = start_s + _peers_s(span.local - 1, span.ranks - span.local, constants)
     per_byte = intra + network if span.rails == "only" else max(intra, network)
     return Path(latency_s, per_byte, lambda tier: _pair_bytes(span, tier), lambda tier: 1)
 
@@ -170,8 +175,10 @@ def two_level(span: Span, op: str, links: Links, constants: Constants) -> Path |
     n, k, g, laps = span.ranks, span.nodes, span.local, _laps(op)
     if k == 1 or g == 1 or op not in (*REDUCING, "all_to_all"):
         return None
+    if op == "all_to_all" and links.protocol == "ll128":
+        return None
     if op == "all_to_all":
-        latency_s = 2 * constants["send_start_us"] * US + (g + k - 2) * constants["send_peer_us"] * US
+        latency_s = 2 * links.start_s + _peers_s(g - 1, k - 1, constants)
         latency_s += constants["send_network_hops"] * links.network_hop_s
         per_byte = _pipelined(*_exchange(span, links, constants, forwarded=True), constants)
         return Path(latency_s, per_byte, lambda tier: _pair_bytes(span, tier), lambda tier: 1)
@@ -211,7 +218,7 @@ ALGORITHMS = {
     "nvls": Algorithm(nvls, False, ("all_reduce",), (2, 17)),
     "nvls-tree": Algorithm(nvls_tree, False, ("all_reduce",), (2, 18)),
     "pat": Algorithm(pat, False, ("all_gather", "reduce_scatter"), (2, 23)),
-    "direct": Algorithm(direct, False, ("all_to_all", "send_recv")),
+    "direct": Algorithm(direct, True, ("all_to_all", "send_recv")),
     "in-network": Algorithm(in_network),
     "two-level": Algorithm(two_level, True),
     "halving-doubling": Algorithm(halving_doubling),
