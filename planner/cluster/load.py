@@ -206,8 +206,7 @@ def non_blocking(cluster: Cluster) -> Cluster:
     keys = ("topology", "routing", "nodes_per_leaf", "oversubscription", "nodes_per_pod", "pod_oversubscription",
             "nodes_per_site", "wan_gbps", "in_network_groups", "traffic_classes")  # fmt: skip
     update = {key: Cluster.model_fields[key].default for key in keys}
-    update |= {"switches": tuple(switch for switch in cluster.switches if switch.nvlink)}
-    return cluster.model_copy(update=update if update["switches"] else update | {"hosts": ""})
+    return cluster.model_copy(update=update | {"switches": tuple(each for each in cluster.switches if each.nvlink)})
 
 
 def assumptions(cluster: Cluster) -> list[str]:
@@ -220,6 +219,12 @@ def assumptions(cluster: Cluster) -> list[str]:
     if link := values.pop("intra_node", None):
         notes.append(f"Assumed {link} between a node's devices, the slower of the links that they come with; "
                      "if yours differs, set cluster.intra_node.")  # fmt: skip
+    if values.pop("hosts", None) and (cluster.nodes_per_leaf or cluster.nodes_per_site or cluster.groups):
+        notes.append(
+            "The cluster names no host, so yours are taken to fill its switches and groups in the order given."
+        )
+    if values.pop("device", None):
+        notes.append(f"The device, {cluster.device.name}, is a guess; if yours differs, set cluster.device.")
     if values:
         notes.append(f"Assumed {', '.join(f'cluster.{key}={value}' for key, value in values.items())}.")
     if cluster.intra_node_gb_s and cluster.intra_node_gb_s == 2 * cluster.device.scale_up_gb_s:

@@ -8,6 +8,7 @@ import subprocess
 from typing import Any
 
 from planner.cluster.device import builtin_devices, load_device
+from planner.cluster.nvidia_smi import read_node
 from planner.errors import PlannerError
 
 _INSTEAD = "Name the devices instead, as in --cluster 4xrtx-4090."
@@ -44,6 +45,15 @@ def device_for(product: str, memory_gib: float | None = None) -> str | None:
     return max((device.name for device in matches), key=likeness, default=None)
 
 
+def _link_keys(devices: int) -> dict[str, Any]:
+    """Containers and WSL often refuse the matrix. The device's usual link is then assumed."""
+    try:
+        node = read_node(_nvidia_smi("topo", "-m"), "nvidia-smi topo -m")
+    except PlannerError:
+        return {}
+    return node.cluster_keys() if node and node.devices == devices else {}
+
+
 def local_keys() -> dict[str, Any]:
     listing = _nvidia_smi("--query-gpu=name,memory.total", "--format=csv,noheader,nounits")
     cards = re.findall(r"^(.+),\s*(\d+)(?: MiB)?\s*$", listing, re.MULTILINE)
@@ -55,7 +65,7 @@ def local_keys() -> dict[str, Any]:
     if not (name := device_for(products[0], memory_gib)):
         message = f"'{products[0]}' with {memory_gib:.0f} GiB is not a built-in device."
         raise PlannerError("unknown_device", message, "Describe it in a cluster file's [device] table.")
-    return {
+    return _link_keys(len(cards)) | {
         "name": "local",
         "device": {"name": name, "memory_gib": memory_gib},
         "devices_per_node": len(cards),

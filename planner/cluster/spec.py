@@ -132,6 +132,11 @@ class Cluster(Record):
         return self.devices_per_node * max(1, (self.nvlink_domain or 0) // self.installed)
 
     @property
+    def hashed(self) -> bool:
+        """Whether switches pin each flow to one uplink (ECMP), and do not spread its packets over all."""
+        return self.routing == "ecmp" if self.routing else self.fabric in ("roce", "tcp", "gpudirect-tcp")
+
+    @property
     def device_kinds(self) -> tuple[Device, ...]:
         return tuple(dict.fromkeys(group.device or self.device for group in self.groups)) or (self.device,)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from planner.cluster.wiring import Blocks
@@ -50,9 +51,11 @@ def _between(axes: Axes) -> Axes:
     return tuple((max(1, stride // start), start) for start, (_, stride) in zip(starts, axes, strict=False))
 
 
-def _sampled(blocks: Blocks, devices: int) -> Iterator[tuple[int, int]]:
+def _sampled(blocks: Blocks, slab: int, devices: int) -> Iterator[tuple[int, int]]:
     last = blocks.index(devices - 1)
-    for index in (*range(last if blocks.ends else min(last, SAMPLED_BLOCKS)), last):
+    period = 1 if slab % blocks.size == 0 else slab // math.gcd(slab, blocks.size)
+    indices = range(last if blocks.ends else min(last, period, SAMPLED_BLOCKS))
+    for index in (*indices, min(last, slab // blocks.size), last):  # the middle one holds the first slab's end
         start, end = blocks.bounds(index)
         yield start, min(end, devices)
 
@@ -62,7 +65,7 @@ def cut_of(axes: Axes, blocks: Blocks, devices: int) -> Cut | None:
     slab, siblings = math.prod(axes[-1]), _between(axes)
     devices = max(slab, devices // slab * slab)
     shapes = set()  # per block, the lengths of the slabs' pieces in it, leaving out whole slabs
-    for start, end in _sampled(blocks, devices):
+    for start, end in _sampled(blocks, slab, devices):
         pieces = (end - start,) if start // slab == (end - 1) // slab else (-start % slab, end % slab)
         shapes.add(tuple(piece for piece in pieces if 0 < piece < slab))
     if not (lengths := {piece for shape in shapes for piece in shape}):
@@ -86,6 +89,7 @@ def senders_out(source: int, stride: int, blocks: Blocks) -> int:
     return max(0, *leaving)
 
 
+@lru_cache(maxsize=2**12)
 def ecmp_share(flows: float, links: float, blocks: int) -> float:
     """The share of an even spread's rate that the slowest flow gets, when each flow is hashed onto one uplink.
 

@@ -26,6 +26,7 @@ class Tier(NamedTuple):
     name: str
     blocks: int  # leaves, pods or sites that the group touches
     inside: int  # its members in one of them
+    siblings: int  # the groups that share that block's uplinks
     bytes_s: float  # its share of one block's uplinks, for the few large flows of a ring or a tree
     spread_bytes_s: float  # the same for an all-to-all, whose many flows collide less
     latency_s: float
@@ -42,8 +43,9 @@ class Span(NamedTuple):
     intra_scales: tuple[float, float]  # calibration, of time per byte and of latency
     fabric: str = ""
     network_bytes_s: float = math.inf  # the group's share of one node's NICs
-    network_scales: tuple[float, float] = (1.0, 1.0)
     nics: float = 0  # that share, in NICs
+    siblings: int = 0  # the groups that share them
+    network_scales: tuple[float, float] = (1.0, 1.0)
     shared_nics: bool = False  # a node has fewer NICs than devices
     rails: str = ""  # optimised or only, if this group's traffic must change rails inside a node
     off_rail: bool = False  # even its ring neighbours are on different rails
@@ -72,7 +74,7 @@ class _Node(NamedTuple):
     nic_bytes_s: float
 
 
-def _nodes_in(cluster: Cluster, start: int, end: int) -> list[_Node]:
+def _nodes_in(cluster: Cluster, start: int, end: int) -> tuple[_Node, ...]:
     """The kinds of node that hold these ranks."""
     usual = _Node(cluster.device, cluster.intra_node, cluster.nics_per_node, cluster.nic_gbps * GBPS)
     kinds, first = [], 0
@@ -83,7 +85,7 @@ def _nodes_in(cluster: Cluster, start: int, end: int) -> list[_Node]:
             device, intra = group.device or usual.device, group.intra_node or usual.intra
             kinds.append(_Node(device, intra, group.nics_per_node or usual.nics, speed))
         first = last
-    return kinds or [usual]
+    return tuple(kinds) or (usual,)
 
 
 def _intra_link(cluster: Cluster, node: _Node, local: int, stride: int) -> tuple[float, str]:
@@ -114,16 +116,15 @@ def _nic_bytes_s(cluster: Cluster, node: _Node, devices: int) -> float:
 
 def _tier(cluster: Cluster, level: Level, cut: Cut, nics: float, ranks: int) -> Tier:
     even = level.uplink_gbps * GBPS / cut.crossing
-    hashed = cluster.routing == "ecmp" if cluster.routing else cluster.fabric in ("roce", "tcp", "gpudirect-tcp")
-    if not hashed or level.name == "site":
-        return Tier(level.name, cut.blocks, cut.most, even, even, level.latency_s)
+    if not cluster.hashed or level.name == "site":
+        return Tier(level.name, cut.blocks, cut.most, cut.crossing, even, even, level.latency_s)
     links, flows = level.uplink_gbps / cluster.nic_gbps, cut.crossing * max(1.0, nics) * FLOWS_PER_NIC
     pairs = cut.crossing * cut.most * max(1, ranks - cut.most) * FLOWS_PER_NIC
     few, many = (even * ecmp_share(count, links, cut.blocks) for count in (flows, max(flows, pairs)))
-    return Tier(level.name, cut.blocks, cut.most, few, many, level.latency_s)
+    return Tier(level.name, cut.blocks, cut.most, cut.crossing, few, many, level.latency_s)
 
 
-def _within(cluster: Cluster, kinds: list[_Node], ranks: int, local: int, stride: int) -> Span:
+def _within(cluster: Cluster, kinds: tuple[_Node, ...], ranks: int, local: int, stride: int) -> Span:
     rate, kind, device = min(
         ((*_intra_link(cluster, node, local, stride), node.device) for node in kinds), key=lambda link: link[0]
     )
@@ -131,7 +132,7 @@ def _within(cluster: Cluster, kinds: list[_Node], ranks: int, local: int, stride
     return Span(ranks, 1, local, device.architecture, device.sms, kind, rate, scales)
 
 
-def _across(cluster: Cluster, kinds: list[_Node], inside: Span, cut: Cut, cuts: list[tuple[Level, Cut]]) -> Span:
+def _across(cluster: Cluster, kinds: tuple[_Node, ...], inside: Span, cut: Cut, cuts: list[tuple[Level, Cut]]) -> Span:
     block = domains(cluster).size
 
     def share(node: _Node) -> float:
@@ -145,6 +146,7 @@ def _across(cluster: Cluster, kinds: list[_Node], inside: Span, cut: Cut, cuts: 
         network_bytes_s=share(slowest),
         network_scales=(cluster.calibration.network_scale, cluster.calibration.network_latency_scale),
         nics=nics,
+        siblings=cut.crossing,
         shared_nics=slowest.nics < cluster.installed,
         tiers=tuple(_tier(cluster, level, each, nics, inside.ranks) for level, each in cuts),
     )
@@ -168,16 +170,23 @@ def _switch_share(cluster: Cluster, span: Span, cuts: list[tuple[Level, Cut]]) -
     return math.ceil(groups) / cluster.in_network_groups
 
 
-@lru_cache(maxsize=2**16)
 def span_of(cluster: Cluster, axes: Axes, first: int = 0, extent: int = 0) -> Span:
     """The worst placed of the groups along `axes`, (size, stride) in ranks, when all of them run at once.
 
     On mixed hardware the links are those of the group that holds rank `first`, or the slowest among the `extent`
     ranks from there. Otherwise neither matters, so every pipeline stage gets the same span.
     """
-    axes = merged(axes) or ((1, 1),)
+    if not cluster.groups:
+        return _span_on(cluster, axes, None)
+    slab = max((size * stride for size, stride in axes if size > 1), default=1)
+    start = first - first % slab
+    return _span_on(cluster, axes, _nodes_in(cluster, start, max(start + slab, first + extent)))
+
+
+@lru_cache(maxsize=2**16)
+def _span_on(cluster: Cluster, axes: Axes, kinds: tuple[_Node, ...] | None) -> Span:
+    axes, kinds = merged(axes) or ((1, 1),), kinds or _nodes_in(cluster, 0, cluster.devices)
     ranks, slab, stride = math.prod(size for size, _ in axes), math.prod(axes[-1]), axes[0][1]
-    kinds = _nodes_in(cluster, first - first % slab, max(first - first % slab + slab, first + extent))
     if not (cut := cut_of(axes, domains(cluster), cluster.devices)):
         return _within(cluster, kinds, ranks, ranks, slab // ranks if len(axes) > 1 else stride)
     cuts = [(level, each) for level in levels(cluster) if (each := cut_of(axes, level.blocks, cluster.devices))]
