@@ -24,7 +24,9 @@ app = typer.Typer(rich_markup_mode=None, pretty_exceptions_enable=False)
 
 
 @app.callback(invoke_without_command=True)
-def _root(context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+def _root(
+    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
+) -> None:
     """Find the fastest way to split a training job over a cluster, before it runs.
 
     Start with: planner recommend llama-3.1-70b --cluster dgx-h100 --nodes 16

@@ -17,6 +17,9 @@ Cluster = Annotated[
 ]
 Nodes = Annotated[int | None, Option("--nodes", metavar="N", help="Number of nodes.")]
 DevicesPerNode = Annotated[int | None, Option("--devices-per-node", metavar="D", help="Devices used in each node.")]
+Hosts = Annotated[
+    str | None, Option("--hosts", metavar="LIST", help="The allotted hosts, as a Slurm host list: gpu[01-16].")
+]
 SeqLen = Annotated[str | None, Option("--seq-len", metavar="S", help="Tokens per sequence, as 8192 or 8k.")]
 GlobalBatch = Annotated[str | None, Option("--global-batch", metavar="B", help="Sequences or samples per step.")]
 BatchTokens = Annotated[str | None, Option("--batch-tokens", metavar="T", help="Tokens per step, as 4M (4 × 2^20).")]

@@ -62,7 +62,9 @@ def read_document(path: Path) -> dict[str, Any]:
             "malformed_file", f"{path} is not valid {kind}: {cause}.", "Mend that place, or copy the whole file again."
         ) from None
     if not isinstance(document, dict):
-        raise PlannerError("malformed_file", f"{path} holds no keys.", f"Write it as a {kind} table of keys and values.")
+        raise PlannerError(
+            "malformed_file", f"{path} holds no keys.", f"Write it as a {kind} table of keys and values."
+        )
     version = document.get("format", FORMAT)
     if isinstance(version, int) and version > FORMAT:
         raise PlannerError(

@@ -8,6 +8,7 @@ from typing import Literal
 Recompute = Literal["none", "selective", "full"]
 Schedule = Literal["gpipe", "1f1b", "interleaved", "zero-bubble"]
 DEFAULT_RANK_ORDER = "tp-cp-dp-pp"
+RANK_ORDERS = (DEFAULT_RANK_ORDER, "tp-cp-pp-dp")
 
 
 @dataclass(frozen=True, kw_only=True)

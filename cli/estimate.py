@@ -1,0 +1,65 @@
+"""`planner estimate`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from planner.errors import PlannerError
+
+from . import flags, options
+
+
+def command(
+    model: options.OptionalModel = None,
+    cluster: options.Cluster = None,
+    nodes: options.Nodes = None,
+    devices_per_node: options.DevicesPerNode = None,
+    hosts: options.Hosts = None,
+    seq_len: options.SeqLen = None,
+    global_batch: options.GlobalBatch = None,
+    batch_tokens: options.BatchTokens = None,
+    precision: options.Precision = None,
+    target: options.Target = None,
+    set_: options.Set = None,
+    fix: options.Fix = None,
+    allow: options.Allow = None,
+    tokens: options.Tokens = None,
+    runs: Annotated[Path | None, Option("--runs", metavar="FILE", help="Price recorded runs, one per line.")] = None,
+    output: options.Output = None,
+    as_json: options.Json = False,
+) -> None:
+    """Price one layout, given by --fix or by a saved plan."""
+    named = {
+        "nodes": nodes, "devices_per_node": devices_per_node, "hosts": hosts, "seq_len": seq_len,
+        "global_batch": global_batch,
+        "batch_tokens": batch_tokens, "precision": precision, "target": target, "allow": allow, "tokens": tokens,
+    }  # fmt: skip
+    if runs:
+        if any((model, set_, fix, output, *named.values())):
+            raise PlannerError("bad_usage", "--runs takes its inputs from the file.", "Keep only --cluster and --json.")
+        _price_runs(runs, cluster, as_json)
+        return
+    if model is None:
+        raise PlannerError(
+            "bad_usage", "No model was given.", "Name one, as in `planner estimate gpt2 --cluster dgx-h100`."
+        )
+    from planner.workflows.estimate import estimate_plan
+
+    flags.emit(estimate_plan(flags.inputs_from(model, cluster, set_, fix, **named)), output, as_json)
+
+
+def _price_runs(path: Path, cluster: str | None, as_json: bool) -> None:
+    from planner.cluster.load import load_cluster
+    from planner.files import to_json
+    from planner.report.runs import show_runs
+    from planner.workflows.runs import answer_to, read_rows
+
+    rows, hardware = read_rows(path), load_cluster(cluster) if cluster else None
+    answers = [answer_to(row, hardware) for row in rows]
+    if as_json:
+        print(to_json(answers), end="")
+    else:
+        show_runs(rows, answers)

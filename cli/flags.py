@@ -1,0 +1,59 @@
+"""Turns the flags that the planning commands share into inputs, and prints or saves the plan."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from planner.errors import PlannerError
+
+if TYPE_CHECKING:
+    from planner.plan.document import Plan
+    from planner.workflows.inputs import Inputs
+
+
+def pairs(flag: str, texts: Iterable[str] | None) -> dict[str, str]:
+    """`KEY=VALUE`, repeated or joined by commas."""
+    found = {}
+    for text in texts or ():
+        for pair in re.split(r"[,\s]\s*(?=[\w.-]+=)", text):
+            key, equals, value = pair.partition("=")
+            if not (key.strip() and equals):
+                raise PlannerError("bad_usage", f"{flag} got '{text}'.", f"Write {flag} KEY=VALUE.")
+            found[key.strip()] = value.strip()
+    return found
+
+
+def settings_from(set_: list[str] | None, fix: list[str] | None, **named: Any) -> dict[str, Any]:
+    """The named flags are short forms of --set, under the names of their keys."""
+    if allow := named.pop("allow", None):
+        named["allow"] = ",".join(allow)
+    return (
+        pairs("--set", set_)
+        | {key: value for key, value in named.items() if value is not None}
+        | {"fix": pairs("--fix", fix)}
+    )
+
+
+def inputs_from(model: str, cluster: str | None, set_: list[str] | None, fix: list[str] | None, **named: Any) -> Inputs:
+    from planner.workflows.inputs import gather_inputs
+
+    return gather_inputs(model, cluster, settings_from(set_, fix, **named))
+
+
+def emit(plan: Plan, output: Path | None, as_json: bool) -> None:
+    import sys
+
+    from planner.plan.store import plan_json, save_plan
+
+    if output:
+        save_plan(plan, output)
+    if as_json:
+        print(plan_json(plan, output.parent if output else Path()), end="")
+        return
+    from planner.report.plan import show_next, show_plan
+
+    show_plan(plan)
+    show_next(plan, output, sys.argv[1:])

@@ -1,0 +1,56 @@
+"""How far to trust a step time: its likely range, and where it lies outside what was validated."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import exp, hypot
+
+from planner.cost.step import Step
+
+STEADY_CAUSES = ("compute", "recompute", "bubble", "optimizer", "stragglers")
+# The extent of the measured runs in docs/accuracy.md.
+VALIDATED_ARCHITECTURES = ("volta", "turing", "ampere", "hopper", "blackwell", "cdna2")
+VALIDATED_DEVICES = 3072
+VALIDATED_SEQ_LEN = 262_144
+CAVEAT_SPREAD = 0.12  # added in quadrature for each caveat: about the error on a source that is left out of the fit
+
+
+def caveats(step: Step) -> Iterator[str]:
+    pricing, layout = step.pricing, step.layout
+    software, job, cluster = pricing.software, pricing.job, pricing.cluster
+    if software.validated == "no":
+        yield f"the {software.name} software profile"
+    elif software.validated == "one-device" and layout.devices > 1:
+        yield "transformers code on several devices (it was measured on one)"
+    for device in cluster.device_kinds:
+        if device.architecture not in VALIDATED_ARCHITECTURES:
+            yield f"the {device.architecture} architecture"
+    unmeasured = {
+        f"more than {VALIDATED_DEVICES:,} devices": layout.devices > VALIDATED_DEVICES,
+        f"sequences over {VALIDATED_SEQ_LEN:,} tokens": pricing.seq_len > VALIDATED_SEQ_LEN,
+        "models without attention": not pricing.model.attentions,
+        "mixed hardware": len(cluster.groups) > 1,
+        "an oversubscribed or wide-area network": any(call.group.span.tiers for call in step.calls(step.stages[0])),
+        "fp32": job.precision == "fp32",
+        "QLoRA": job.adapter == "qlora",
+        f"the {job.optimizer} optimizer": job.optimizer in ("muon", "adafactor"),
+        "offload": layout.offload != "none",
+        "the zero-bubble schedule": layout.schedule == "zero-bubble",
+        "overlapped or DeepEP expert traffic": layout.overlap_experts or layout.dispatcher == "deepep",
+        "in-network reduction": layout.in_network != "none",
+        "lossy or stale gradient exchange": (layout.compression, layout.sync) != ("none", "synchronous"),
+    }
+    yield from (name for name, applies in unmeasured.items() if applies)
+
+
+def exposed_share(step: Step) -> float:
+    """Of the step, what depends on the network and the host, which vary more between sites than kernels do."""
+    return sum(time_s for cause, time_s in step.causes_s().items() if cause not in STEADY_CAUSES) / step.time_s
+
+
+def likely_range_s(step: Step) -> tuple[float, float]:
+    """Meant to hold four measurements in five."""
+    constants = step.pricing.constants
+    outside = CAVEAT_SPREAD * len(list(caveats(step))) ** 0.5
+    spread = hypot(constants.spread, constants.exposed_spread * exposed_share(step), outside)
+    return step.time_s * exp(-spread), step.time_s * exp(spread)

@@ -1,0 +1,54 @@
+"""The constants of the training cost model. `benchmarks/fit.py` fits them and writes `profiles/constants.json`."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+
+
+@dataclass(frozen=True)
+class Constants:
+    # Kernels
+    sustained: float  # share of a device's best matmul rate that it holds through a training step
+    kernel_s: float  # device time of an empty kernel, with the gap after it
+    tail_waves: float  # waves of output tiles that a matmul leaves idle
+    matmul_traffic: float  # share of a matmul's memory time that its arithmetic does not hide
+    misaligned: float  # slowdown of a matmul with a dimension that is no multiple of 16 bytes
+    fp8_rate: float  # share of the 8-bit peak that is reached, relative to the 16-bit share
+    conv_rate: float  # a convolution's rate over that of the matmul it equals
+    streaming: float  # share of memory bandwidth that an elementwise kernel reaches
+    softmax_streaming: float  # the same for the kernels over unfused attention's scores
+    # Fused attention: its rate over the matmul rate, by kernel
+    flash1_rate: float
+    flash2_rate: float
+    flash3_rate: float  # and cuDNN's
+    old_mma_rate: float  # further factor for flash1 and flash2, which lack the instructions of Hopper and later
+    score_flops: float  # FLOPs that a score's softmax is worth
+    edge_keys: float  # keys per query that the tiles at a mask's edge and the kernel's start-up are worth
+    # The host
+    launch_s: float  # to issue one kernel from PyTorch
+    wrapped_launch_s: float  # the same through Transformer Engine's modules
+    dtensor_launch_s: float  # added by DTensor's dispatch
+    collective_launch_s: float  # to issue one collective
+    micro_batch_s: float  # per pass of a chunk: the engine's bookkeeping and its waits for the device
+    step_s: float  # per step: the loss's and the gradient norm's reductions, logging
+    # Communication beside compute
+    contention: float  # compute time lost per second of hidden communication, over the share of SMs that it takes
+    tp_overlap_loss: float  # share of a tensor-parallel collective that stays exposed when split under its matmul
+    rendezvous: float  # wait of a blocking collective for its slowest rank, as a share of the compute since the last
+    send_slowdown: float  # a pipeline send's time over the same send in a benchmark
+    jitter: float  # standard deviation of a device's pace, as a share of it
+    # Memory
+    slack: float  # share by which the allocator's reserve exceeds the activations and temporaries in it
+    slack_gib: float  # its reserve beyond that
+    context_gib: float  # the CUDA context with its libraries' kernels
+    # The likely range of a step time, as half its width in the logarithm
+    spread: float  # of a step that is all compute
+    exposed_spread: float  # of one that is all exposed communication and host time
+
+
+@cache
+def fitted_constants() -> Constants:
+    return Constants(**json.loads(files("planner.profiles").joinpath("constants.json").read_text()))

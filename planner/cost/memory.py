@@ -1,0 +1,59 @@
+"""What a device holds beside the layers' own tensors, and so how much is left for them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from planner.cost.gradients import bucket_elements
+from planner.cost.pricing import Pricing
+from planner.cost.sites import Site
+from planner.cost.state import gradient_bytes
+from planner.plan.layout import Layout
+
+GIB = 2**30
+TP_OVERLAP_BUFFERS = 8  # Transformer Engine registers one gathered activation for each collective that it overlaps
+DEEPEP_BUFFER_BYTES = 1.0 * GIB  # the order of its NVLink and RDMA buffers at the default configuration
+HOST_USABLE = 0.9  # share of a host's RAM that offloaded tensors may take, beside the system and the data loaders
+
+
+class Overhead(NamedTuple):
+    bucket_bytes: float  # tensors
+    slack_bytes: float  # in the allocator, whatever it holds
+    outside_bytes: float  # the context and the communicators' buffers
+
+    @property
+    def total_bytes(self) -> float:
+        return self.bucket_bytes + self.slack_bytes + self.outside_bytes
+
+
+def overhead_of(pricing: Pricing, site: Site, layout: Layout) -> Overhead:
+    constants, software = pricing.constants, pricing.software
+    buckets = 0.0
+    if software.bucket_copies and layout.replicas > 1:
+        copies = software.bucket_copies if layout.overlap_grads else 1
+        trained = sum(n * sum(c.trained for c in pricing.parameters(u, layout)) for u, n in pricing.unit_counts.items())
+        elements = min(bucket_elements(pricing, layout), trained / layout.pp)
+        buckets = copies * elements * gradient_bytes(software, pricing.job, layout)
+    outside = (constants.context_gib + pricing.cluster.calibration.memory_offset_gib) * GIB + site.buffer_bytes
+    outside += pricing.placement.sends(layout)[0].buffer_bytes + DEEPEP_BUFFER_BYTES * (layout.dispatcher == "deepep")
+    if layout.overlap_tp and software.transformer_engine:
+        widest = max(unit.body.output.at(pricing.seq_len) for unit in pricing.unit_counts)
+        outside += TP_OVERLAP_BUFFERS * layout.tp * pricing.cut_bytes(widest, layout)
+    return Overhead(buckets, constants.slack_gib * GIB, max(0, outside))
+
+
+def room_bytes(pricing: Pricing, site: Site, layout: Layout, stage: int) -> float:
+    """For the layers' resident bytes and their swollen activations, once the job's margin is kept."""
+    capacity_gib = pricing.placement.smallest_memory(layout, stage)[0]
+    return capacity_gib * GIB * (1 - pricing.job.memory_margin) - overhead_of(pricing, site, layout).total_bytes
+
+
+def swelling(pricing: Pricing) -> float:
+    """Reserved over allocated, for tensors that come and go during a step and so fragment the allocator."""
+    return 1 + pricing.constants.slack
+
+
+def host_room_bytes(pricing: Pricing, layout: Layout, stage: int) -> float:
+    """One rank's share of its host."""
+    host_gib = pricing.placement.smallest_memory(layout, stage)[1]
+    return host_gib * GIB * HOST_USABLE / pricing.cluster.devices_per_node

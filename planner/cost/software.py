@@ -1,0 +1,91 @@
+"""Software profiles: how a code base behaves, as data in `profiles/software`."""
+
+from __future__ import annotations
+
+import tomllib
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.resources import files
+from typing import Any, Literal
+
+from planner.cluster.spec import Device
+from planner.plan.job import AttentionKernel
+
+GENERIC = "generic"
+
+
+@dataclass(frozen=True, eq=False)
+class Software:
+    """The defaults describe a hand-written PyTorch model with the usual fused kernels, under FSDP."""
+
+    name: str
+    # Kernels
+    eager: tuple[str, ...] = ()  # operator kinds that run as elementary PyTorch operators
+    fused_matmuls: bool = True  # q, k and v are one matmul, and so are gate and up
+    fused_softmax: bool = False  # unfused attention scales, masks and normalises its scores in one kernel
+    fused_accumulation: bool = False  # a weight's gradient is added to its buffer by the matmul itself
+    transformer_engine: bool = False
+    cudnn_attention: bool = False  # where the device has it; otherwise FlashAttention-2
+    graph_capture: bool = False  # CUDA graphs replay the launches
+    loss: Literal["plain", "fused"] = "plain"  # what a recorded run that names no loss used
+    selective: Literal["attention", "modules", "matmuls", "alternate"] = "matmuls"  # see recompute.py
+    early_stop: bool = False  # recomputation ends at the last tensor that the backward pass needs
+    # State
+    sharding: Literal["fsdp", "zero"] = "fsdp"  # fp32 shards cast when gathered, or 16-bit weights with a master copy
+    fp32_gradients: tuple[str, ...] = ()  # the precisions at which gradients are kept and reduced in fp32
+    gradient_buffer: bool = False  # gradients live in one buffer that is never freed
+    second_gradients: bool = False  # the 16-bit gradients are kept beside the fp32 ones
+    scatters_gradients: bool = True  # sharded gradients are reduce-scattered, and not all-reduced whole
+    bucket_elements: float = 25 * 2**20 / 4
+    bucket_copies: int = 0  # buckets held beside the gradients
+    overlap_gather: bool = False  # zero 1 gathers the updated weights under the next forward pass
+    # Model parallelism
+    dtensor: bool = False
+    vocabulary_multiple: int = 1  # it is padded to this times tp
+    split_vocabulary: bool = True  # the embedding, the head and the loss are split over tp
+    overlap_input_gradient: bool = False  # a split matmul reduces its input's gradient under its weight's
+    regather_inputs: bool = False  # under sequence parallelism a matmul saves its share and gathers it again
+    scatter_sends: bool = False  # each tensor rank sends a share of a stage's output
+    overlap_sends: bool = False  # in an interleaved schedule
+    # Evidence
+    validated: Literal["clusters", "one-device", "no"] = "no"  # the measurements that it was checked against
+    frameworks: dict[str, list[int]] = field(default_factory=dict)  # those it describes, with first and last year
+
+    def attention_on(self, device: Device) -> AttentionKernel:
+        if self.transformer_engine and not device.bf16:
+            return "unfused"
+        if not device.bf16:
+            return "flash1"  # PyTorch's memory-efficient kernel, of the same generation
+        return "cudnn" if self.cudnn_attention and has_async_mma(device) else "flash2"
+
+
+def has_async_mma(device: Device) -> bool:
+    """Whether the peak rate needs the asynchronous tensor-core instructions that came with Hopper."""
+    return device.architecture in ("hopper", "blackwell")
+
+
+@cache
+def _profiles() -> dict[str, dict[str, Any]]:
+    folder = files("planner.profiles").joinpath("software")
+    return {path.name.removesuffix(".toml"): tomllib.loads(path.read_text()) for path in folder.iterdir()}
+
+
+def _keys(name: str) -> dict[str, Any]:
+    keys = dict(_profiles()[name])
+    base = _keys(keys.pop("like")) if "like" in keys else {}
+    return base | {"frameworks": {}} | keys
+
+
+@cache
+def software_named(name: str) -> Software:
+    keys = {key: tuple(value) if isinstance(value, list) else value for key, value in _keys(name).items()}
+    return Software(name, **keys)  # type: ignore[arg-type]
+
+
+def software_for(framework: str, year: int) -> Software:
+    """The profile that describes a recorded run's code."""
+    for software in map(software_named, sorted(_profiles())):
+        first, last = software.frameworks.get(framework.lower(), (1, 0))
+        if first <= year <= last:
+            return software
+    return software_named(GENERIC)

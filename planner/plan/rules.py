@@ -1,0 +1,116 @@
+"""What a layout must satisfy under any trainer."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from math import gcd
+
+from planner.model.graph import Model
+from planner.plan.layout import DEFAULT_RANK_ORDER, RANK_ORDERS, Layout
+
+COUNTS = ("dp", "tp", "pp", "cp", "ep", "etp", "virtual_stages", "micro_batch", "shard_size", "sync_period")
+AMOUNTS = ("recompute_layers", "offload_layers", "bucket_mib")
+MAX_COUNT = 2**31
+
+
+def value_objection(key: str, value: object) -> str | None:
+    """Why a key can never have this value."""
+    if isinstance(value, int | float):
+        least = 1 if key in COUNTS else 0
+        if (key in COUNTS or key in AMOUNTS) and not least <= value <= MAX_COUNT:
+            return f"{key} is {value}. Use a number from {least} to {MAX_COUNT:,}."
+        if key == "zero" and value not in range(4):
+            return f"zero is {value}. Use 0, 1, 2 or 3."
+    if key == "rank_order" and value not in RANK_ORDERS:
+        return f"rank_order is '{value}'. Use {' or '.join(RANK_ORDERS)}."
+    if key == "split" and not re.fullmatch(r"(\d{1,5}(/\d{1,5})*)?", str(value)):
+        return f"split is '{value}'. Write the blocks of each chunk, as in 9/10/10/11."
+    return None
+
+
+def nearest_batches(global_batch: int, multiple: int) -> list[int]:
+    below = global_batch // multiple * multiple
+    return [batch for batch in (below, below + multiple) if batch]
+
+
+def shape_objections(model: Model, devices: int, global_batch: int, layout: Layout) -> Iterator[str]:
+    """Why the layout cannot even be priced."""
+    if wrong := next(filter(None, (value_objection(*item) for item in vars(layout).items())), None):
+        yield wrong
+        return
+    degrees = f"dp × tp × pp × cp is {layout.dp} × {layout.tp} × {layout.pp} × {layout.cp} = {layout.devices}"
+    if layout.devices != devices:
+        yield f"{degrees}, but the cluster has {devices} devices. Choose degrees that multiply to {devices}."
+        return
+    if global_batch % (multiple := layout.dp * layout.micro_batch):
+        batches = " or ".join(map(str, nearest_batches(global_batch, multiple)))
+        yield (
+            f"A global batch of {global_batch} is not a multiple of dp × micro_batch = {layout.dp} × "
+            f"{layout.micro_batch}. Use a global batch of {batches}."
+        )
+    if layout.replicas % layout.shard_size:
+        yield f"shard_size={layout.shard_size} does not divide dp × cp = {layout.replicas}. Use a divisor of it."
+    if layout.zero == 0 and layout.shard_size > 1:
+        yield "zero=0 shards nothing. Use shard_size=1, or a higher zero."
+    yield from _expert_objections(model, layout)
+    if layout.chunks > model.blocks + 2:
+        yield (
+            f"pp × virtual_stages makes {layout.chunks} chunks, and {model.name} has only {model.blocks} blocks. "
+            "Use fewer stages."
+        )
+    if layout.split:
+        counts = list(map(int, layout.split.split("/")))
+        if len(counts) != layout.chunks or sum(counts) != model.blocks:
+            yield (
+                f"split={layout.split} has {sum(counts)} blocks in {len(counts)} chunks. It needs "
+                f"{model.blocks} blocks in pp × virtual_stages = {layout.chunks} chunks."
+            )
+
+
+def _expert_objections(model: Model, layout: Layout) -> Iterator[str]:
+    if not model.experts:
+        if layout.ep > 1:
+            yield f"{model.name} has no experts. Use ep=1."
+        return
+    stage = layout.devices // layout.pp
+    if model.experts % layout.ep:
+        yield f"ep={layout.ep} does not divide the {model.experts} experts. Use a divisor of {model.experts}."
+    if stage % (layout.ep * layout.etp):
+        most = gcd(stage // layout.etp, model.experts) if stage % layout.etp == 0 else 1
+        yield (
+            f"The experts need etp × ep × pp = {layout.etp * layout.ep * layout.pp} ranks, which must divide the "
+            f"{layout.devices} devices. Make etp × ep a divisor of {stage}, as with ep={most}."
+        )
+
+
+def meaning_objections(model: Model, layout: Layout) -> Iterator[str]:
+    """Keys that contradict each other."""
+    if layout.virtual_stages > 1 and (layout.pp == 1 or layout.schedule in ("1f1b", "gpipe")):
+        yield "virtual_stages above 1 needs pp above 1, and schedule=interleaved or zero-bubble. Change one of them."
+    if layout.virtual_stages == 1 and layout.schedule == "interleaved":
+        yield "The interleaved schedule needs several chunks a rank. Use virtual_stages=2 or more, or schedule=1f1b."
+    if layout.recompute_layers and layout.recompute != "mixed":
+        yield f"recompute_layers contradicts recompute={layout.recompute}. Use recompute=mixed, or leave it out."
+    if layout.offload_layers and layout.offload != "activations":
+        yield "offload_layers counts the blocks whose activations are offloaded. Use offload=activations."
+    if layout.offload_layers > model.blocks:
+        yield f"offload_layers is {layout.offload_layers}, and there are {model.blocks} blocks. Use fewer."
+    if layout.cp > 1 and not model.attentions:
+        yield f"Context parallelism splits attention, and {model.name} has none. Use cp=1."
+
+
+def idle_keys(model: Model, layout: Layout) -> dict[str, object]:
+    """The keys that have no effect in this layout, each with the default that it is written as."""
+    idle: dict[str, object] = {}
+    if layout.tp == 1:
+        idle |= {"sequence_parallel": False, "overlap_tp": False}
+    if layout.cp == 1:
+        idle |= {"cp_kind": "ring"}
+    if layout.pp == 1:
+        idle |= {"schedule": "1f1b", "rank_order": DEFAULT_RANK_ORDER}
+    if not model.experts:
+        idle |= {"etp": 1}
+    if layout.ep == 1:
+        idle |= {"overlap_experts": False, "dispatcher": "all-to-all"}
+    return idle

@@ -1,0 +1,67 @@
+"""Placing layers: a layout's split into chunks, and the strategies that its keys imply."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+from planner.model.graph import Model
+from planner.plan.layout import Assignment, Layout, Strategy
+
+
+def chunk_ranges(model: Model, blocks: Sequence[int]) -> list[range]:
+    """The layers of each chunk. The inputs go with the first chunk, and the heads with the last."""
+    inputs = next(index for index, layer in enumerate(model.layers) if layer.role != "input")
+    cuts = [inputs + done for done in accumulate(blocks[:-1])]
+    return [range(start, stop) for start, stop in pairwise([0, *cuts, len(model.layers)])]
+
+
+def balanced_blocks(blocks: int, stages: int, rounds: int = 1) -> tuple[int, ...]:
+    """Counts that differ by at most one, between chunks and between ranks.
+
+    The last chunk, which has the head, is the first to be spared a block; then the first, which has the embedding
+    and the most micro-batches in flight; then the others in order.
+    """
+    chunks = stages * rounds
+    light = -blocks % chunks
+    spared = {chunks - 1, *range(light - 1)} if light else set()
+    return tuple(-(-blocks // chunks) - (chunk in spared) for chunk in range(chunks))
+
+
+def split_text(blocks: Sequence[int], layout: Layout) -> str:
+    """The value of the layout's `split`."""
+    is_balanced = tuple(blocks) == balanced_blocks(sum(blocks), layout.pp, layout.virtual_stages)
+    return "" if is_balanced else "/".join(map(str, blocks))
+
+
+def blocks_of(model: Model, layout: Layout) -> tuple[int, ...]:
+    if layout.split:
+        return tuple(map(int, layout.split.split("/")))
+    return balanced_blocks(model.blocks, layout.pp, layout.virtual_stages)
+
+
+def implied_strategy(layout: Layout, in_chunk: int | None, in_model: int | None) -> Strategy:
+    """Of the block with these places in its chunk and in the model, or of an input or head if they are None."""
+    if in_chunk is None or in_model is None:
+        return Strategy(reshard=layout.zero == 3)
+    recompute = layout.recompute
+    if layout.recompute_layers or recompute == "mixed":
+        recompute = "full" if in_chunk < layout.recompute_layers else "none"
+    offload = layout.offload == "activations" and (not layout.offload_layers or in_model < layout.offload_layers)
+    return Strategy(recompute, layout.zero == 3, offload)
+
+
+def implied_assignment(model: Model, layout: Layout) -> Assignment:
+    """The assignment that the layout's keys spell out by themselves."""
+    blocks = blocks_of(model, layout)
+    strategies: list[Strategy] = []
+    known: dict[Strategy, Strategy] = {}
+    in_model = 0
+    for span in chunk_ranges(model, blocks):
+        first = in_model
+        for index in span:
+            is_block = model.layers[index].role == "block"
+            strategy = implied_strategy(layout, *((in_model - first, in_model) if is_block else (None, None)))
+            strategies.append(known.setdefault(strategy, strategy))
+            in_model += is_block
+    return Assignment(layout, blocks, tuple(strategies))

@@ -1,0 +1,127 @@
+"""Prices recorded runs. They really happened, so no trainer's rule is held against them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from planner.cluster.load import changed, cluster_from, load_cluster
+from planner.cluster.spec import Cluster
+from planner.cost.constants import Constants
+from planner.cost.pricing import Pricing
+from planner.cost.software import Software, software_for
+from planner.cost.step import Step, price
+from planner.errors import PlannerError
+from planner.files import read_text, validate
+from planner.model.config import model_from_config
+from planner.model.graph import Model
+from planner.model.load import load_model
+from planner.plan.job import Job
+from planner.plan.keys import pinned, refusal
+from planner.plan.layout import Assignment
+from planner.plan.rules import shape_objections
+from planner.plan.split import implied_assignment
+from planner.workflows.estimate import plain_layout
+from planner.workflows.plans import prediction_of
+
+Row = Mapping[str, Any]
+ANSWER_KEYS = (
+    "step_time_s", "step_time_range_s", "fits", "peak_allocated_gib", "peak_reserved_gib", "peak_memory_gib", "caveats",
+)  # fmt: skip
+PRESENT = 9999  # the year of a run that names none
+
+
+@dataclass(frozen=True)
+class Run:
+    model: Model
+    cluster: Cluster
+    job: Job
+    software: Software
+    assignment: Assignment
+
+    def step(self, constants: Constants | None = None) -> Step:
+        return price(Pricing(self.model, self.cluster, self.job, self.software, constants), self.assignment)
+
+
+def read_rows(path: Path) -> list[Row]:
+    """One JSON object per line."""
+    rows = []
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if not line.strip() or line.lstrip().startswith("#"):
+            continue
+        try:
+            row = json.loads(line)
+        except (ValueError, RecursionError):
+            row = None
+        if not isinstance(row, dict):
+            message = f"{path}, line {number}, is not a JSON object."
+            raise PlannerError("malformed_file", message, "Write each run whole on one line; see docs/formats.md.")
+        rows.append({"id": f"line {number}"} | row)
+    if not rows:
+        raise PlannerError("malformed_file", f"{path} holds no runs.", "Write one JSON object per line.")
+    return rows
+
+
+def run_of(row: Row, cluster: Cluster | None = None) -> Run:
+    """`cluster` replaces the row's hardware, and keeps its node count."""
+    model_keys, hardware, job_keys, layout_keys = (_part(row, key) for key in ("model", "cluster", "job", "layout"))
+    if not model_keys or not (hardware or cluster):
+        raise PlannerError("missing_key", f"The row has no {'cluster' if model_keys else 'model'}.", "Add one.")
+    model = _model(json.dumps(model_keys))
+    if cluster is None:
+        cluster = _cluster(json.dumps(hardware))
+    elif isinstance(hardware, dict):
+        cluster = changed(cluster, **{key: hardware[key] for key in ("nodes", "devices_per_node") if hardware.get(key)})
+    framework, year = job_keys.pop("framework", ""), job_keys.pop("year", PRESENT)
+    if not str(year).isdecimal():
+        raise PlannerError("bad_value", f"job.year is {year!r}.", "Write a year, such as 2025.")
+    software = software_for(str(framework), int(year))
+    # Benchmarks balance their routers, so a run is taken to have done so unless it says otherwise.
+    defaults = {"seq_len": model.default_seq_len, "precision": "bf16", "router_imbalance": 1}
+    job = validate(Job, defaults | job_keys, "job")
+    if not job.global_batch:
+        raise PlannerError("missing_key", "job.global_batch is missing.", "Add it.")
+    keys: dict[str, Any] = {"loss": software.loss, **pinned(layout_keys)}
+    if any(isinstance(value, list) for value in keys.values()):
+        raise PlannerError("bad_value", "A layout key has several values.", "Give each key one.")
+    layout = plain_layout(model, cluster.devices, {"sequence_parallel": software.transformer_engine} | keys)
+    if "etp" not in keys and layout.devices // layout.pp % (layout.ep * layout.etp):
+        layout = replace(layout, etp=1)
+    if layout.virtual_stages > 1 and layout.schedule == "1f1b":
+        layout = replace(layout, schedule="interleaved")
+    if reason := next(shape_objections(model, cluster.devices, job.global_batch, layout), None):
+        raise refusal(reason)
+    return Run(model, cluster, job, software, implied_assignment(model, layout))
+
+
+def answer_to(row: Row, cluster: Cluster | None = None) -> dict[str, Any]:
+    try:
+        prediction = prediction_of(run_of(row, cluster).step())
+    except PlannerError as error:
+        return {"id": row["id"], "error": str(error)}
+    return {"id": row["id"]} | {key: getattr(prediction, key) for key in ANSWER_KEYS}
+
+
+def _part(row: Row, key: str) -> Any:
+    part = row.get(key) or {}
+    if isinstance(part, str) and key in ("model", "cluster"):
+        return part
+    if not isinstance(part, dict):
+        raise PlannerError("bad_value", f"{key} is {part!r:.60}.", "Write it as an object of keys and values.")
+    return part if key == "model" else {name: value for name, value in part.items() if value is not None}
+
+
+@lru_cache(maxsize=256)
+def _model(text: str) -> Model:
+    keys = json.loads(text)
+    return load_model(keys) if isinstance(keys, str) else model_from_config(keys, "the model", "model")
+
+
+@lru_cache(maxsize=256)
+def _cluster(text: str) -> Cluster:
+    keys = json.loads(text)
+    return load_cluster(keys) if isinstance(keys, str) else cluster_from(keys, "cluster")
