@@ -21,6 +21,11 @@ __all__ = [
 
 _COUNT_AND_DEVICE = re.compile(r"(\d{1,9})-?[x×*]-?(.+)")
 _NETWORK_KEYS = ("nics_per_node", "nic_gbps", "fabric")
+_GUESSED_FROM = {
+    "host_memory_gib": {"device", "devices_per_node"},
+    "intra_node": {"device", "devices_per_node", "nvlink_domain"},
+    "fabric": {"nic_gbps"},
+}
 _HOST_OVER_DEVICE_MEMORY = 1.5  # the least among the built-in nodes of 80 GB devices
 
 
@@ -151,8 +156,8 @@ def changed(cluster: Cluster, /, **keys: Any) -> Cluster:
     if not keys:
         return cluster
     data = cluster.model_dump(mode="json")
-    for key in {"host_memory_gib", "intra_node", "fabric"} & set(cluster.assumed):
-        if key != "intra_node" or "device" in keys or "nvlink_domain" in keys:
+    for key in cluster.assumed:
+        if _GUESSED_FROM.get(key, set()) & set(keys) and data[key] not in ("infiniband", "roce"):
             del data[key]  # guessed again, from the new values
     data["assumed"] = [key for key in cluster.assumed if key not in keys]
     for key, value in sorted(keys.items()):

@@ -18,8 +18,9 @@ _OPS = {
     "alltoall": "all_to_all", "broadcast": "broadcast", "sendrecv": "send_recv",
 }  # fmt: skip
 _FABRICS = (
-    ("efa", r"provider is efa"), ("slingshot", r"provider is cxi"), ("gpudirect-tcp", r"using network (fastrak|\S*tcpx)"),
-    ("tcp", r"using network socket"), ("infiniband", r"net/ib : using.*/ib\b"), ("roce", r"net/ib : using.*/roce"),
+    ("efa", r"provider is efa"), ("slingshot", r"provider is cxi"),
+    ("gpudirect-tcp", r"using network (fastrak|\S*tcpx)"), ("tcp", r"using network socket"),
+    ("infiniband", r"net/ib : using.*/ib\b"), ("roce", r"net/ib : using.*/roce"),
 )  # fmt: skip
 
 _ROW = re.compile(rf"(?<![\w.])(\d{{1,18}})\s+(\d{{1,18}})\s+({'|'.join(_TYPE_BYTES)})\b(.*)")

@@ -20,7 +20,7 @@ def _device_keys(device: Device) -> str | dict[str, Any]:
 
 
 def cluster_keys(cluster: Cluster) -> dict[str, Any]:
-    keys = {"format": FORMAT} | {key: getattr(cluster, key) for key in _ALWAYS}
+    keys: dict[str, Any] = {"format": FORMAT} | {key: getattr(cluster, key) for key in _ALWAYS}
     keys |= cluster.model_dump(mode="json", exclude_defaults=True, exclude={"source", "calibration"})
     if calibration := cluster.calibration.model_dump(exclude_defaults=True):
         keys["calibration"] = calibration

@@ -31,6 +31,7 @@ class Evidence:
     node: Node | None = None
     switches: list[Switch] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
+    logs: list[str] = field(default_factory=list)  # the files with a table that measures a link
     warnings: list[str] = field(default_factory=list)
 
 
@@ -53,6 +54,7 @@ def read_evidence(paths: Sequence[Path]) -> Evidence:
         found.node = node or found.node
         found.switches += switches
         found.tables += tables
+        found.logs += [name] if any(table.op and table.ranks > 1 for table in tables) else []
     return found
 
 
@@ -148,6 +150,10 @@ def import_cluster(found: Evidence, name: str, settings: Mapping[str, Any]) -> C
     known = {key for key, value in keys.items() if value is not None} | set(settings)
     guessed = {"device": not named, "devices_per_node": not found.node, "fabric": "fabric" not in known}
     guessed["oversubscription"] = any(switch.switches for switch in keys.get("switches", ()))
+    if found.node and 2 * (found.node.nics or 0) >= found.node.devices > 1:  # NICs are bought to fill their slots
+        slot_gbps = 8 * load_device(device).host_gb_s
+        keys["nic_gbps"] = max(speed for speed in NIC_SPEEDS_GBPS[:-1] if speed <= slot_gbps)
+        guessed["nic_gbps"] = True
     keys["assumed"] = [key for key, guess in guessed.items() if guess]
     keys["fabric"] = keys["fabric"] or ("roce" if load_device(device).intra_node == "pcie" else "infiniband")
     cluster = changed(cluster_from(keys, "the imported files"), **settings)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field
@@ -18,6 +19,7 @@ from planner.cost.nccl_links import Constants
 from planner.cost.placement import Span, span_of
 from planner.errors import PlannerError, suggest
 from planner.files import Record, validate
+from planner.workflows.rows import read_rows
 
 MAX_BYTES = 2**50
 
@@ -115,3 +117,26 @@ def predict_us(span: Span, sweep: Sweep, constants: Constants | None = None) -> 
         raise PlannerError("unavailable_algorithm", message, f"Use one of: default, {usable}.")
     curves = allowed_curves(span, sweep.op, sweep.algorithm, sweep.version, constants)
     return [pick(curves, size).time_s(size) * 1e6 for size in sweep.sizes_bytes]
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A row's predicted times, or why it has none."""
+
+    id: str
+    sweep: Sweep | None = None
+    times_us: tuple[float, ...] = ()
+    error: str = ""
+
+
+def answer_rows(path: Path, hardware: Cluster | None = None) -> list[Answer]:
+    answers = []
+    for number, (where, row) in enumerate(read_rows(path), 1):
+        name = str(row.get("id", number))
+        try:
+            cluster, sweep = read_sweep(row, where, hardware)
+            times_us = predict_us(spread_span(cluster, sweep.ranks, sweep.nodes), sweep)
+            answers.append(Answer(name, sweep, tuple(times_us)))
+        except PlannerError as error:
+            answers.append(Answer(name, error=str(error) if error.message.startswith(where) else f"{where}: {error}"))
+    return answers

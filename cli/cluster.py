@@ -1,0 +1,85 @@
+"""`planner cluster`."""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument
+
+from . import options
+
+command = typer.Typer(help="Describe a cluster.", rich_markup_mode=None)
+
+
+@command.command()
+def show(
+    cluster: Annotated[str, Argument(metavar="C", help="A built-in name, a count and a device, 'local', or a file.")],
+    nodes: options.Nodes = None,
+    devices_per_node: options.DevicesPerNode = None,
+    hosts: options.Hosts = None,
+    settings: options.Set = None,
+    output: options.Output = None,
+    as_json: options.Json = False,
+) -> None:
+    """Print a cluster as the planner sees it, or save it as a file to edit."""
+    from planner.cluster.hosts import with_hosts
+    from planner.cluster.load import load_cluster
+    from planner.cluster.save import save_cluster
+    from planner.files import to_json
+    from planner.report.cluster import show_cluster
+    from planner.workflows.cluster_flags import cluster_settings
+
+    loaded = load_cluster(cluster, **cluster_settings(settings, nodes, devices_per_node))
+    if hosts is not None:
+        loaded = with_hosts(loaded, hosts)
+    if output:
+        save_cluster(loaded, output)
+    if as_json:
+        typer.echo(to_json(loaded.model_dump(mode="json")), nl=False)
+    else:
+        show_cluster(loaded)
+
+
+@command.command("import")
+def import_files(
+    files: Annotated[
+        list[Path], Argument(metavar="FILE...", help="`nvidia-smi topo -m`, Slurm's topology.conf, nccl-tests logs.")
+    ],
+    nodes: options.Nodes = None,
+    devices_per_node: options.DevicesPerNode = None,
+    settings: options.Set = None,
+    output: options.Output = None,
+    as_json: options.Json = False,
+) -> None:
+    """Build a cluster file from what your own tools print."""
+    from planner.cluster.load import assumptions
+    from planner.cluster.save import save_cluster
+    from planner.files import to_json
+    from planner.report import text
+    from planner.report.cluster import show_cluster, show_evidence
+    from planner.workflows.cluster_flags import cluster_settings
+    from planner.workflows.cluster_import import import_cluster, read_evidence
+
+    found = read_evidence(files)
+    name = output.stem if output else "imported"
+    cluster = import_cluster(found, name, cluster_settings(settings, nodes, devices_per_node))
+    if output:
+        save_cluster(cluster, output)
+    for warning in found.warnings + (assumptions(cluster) if as_json else []):
+        text.warn(warning)
+    if as_json:
+        typer.echo(to_json(cluster.model_dump(mode="json")), nl=False)
+        return
+    show_cluster(cluster)
+    show_evidence(found)
+    text.line()
+    if not output:
+        text.paragraph("Add -o cluster.toml to save it.")
+    elif found.logs:
+        text.paragraph(f"Saved {output}. Correct what was assumed, then fit it to the logs:")
+        text.line(shlex.join(["planner", "calibrate", *found.logs, "--cluster", str(output), "-o", str(output)]))
+    else:
+        text.paragraph(f"Saved {output}. Correct what was assumed.")
