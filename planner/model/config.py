@@ -56,6 +56,7 @@ def model_from_config(config: Mapping[str, Any], name: str, where: str) -> Model
         default_seq_len=None if shape.image else min(shape.max_positions, USUAL_SEQ_LEN),
         max_seq_len=shape.max_positions if shape.position == "learned" and not shape.image else None,
         config=essential(config),
+        chained=not shape.decoder_layers,
     )
 
 

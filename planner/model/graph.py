@@ -71,6 +71,7 @@ class Attention:
     bias: bool = False  # ALiBi or a relative-position table is added to the scores
     softcap: bool = False
     sinks: bool = False
+    score_bytes: float | None = None  # saved per score, if traced code writes its scores out whatever the kernel
 
 
 @dataclass(frozen=True)
@@ -139,6 +140,7 @@ class Model:
     config: dict[str, Any] | None = field(default=None, repr=False)  # the Hugging Face config it was built from
     factory: str | None = None  # the `file.py:factory` it was traced from
     source: Source | None = None
+    chained: bool = True  # whether each block takes just the one tensor that the block before it returns
 
     @cached_property
     def parameters(self) -> int:

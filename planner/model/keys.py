@@ -20,7 +20,7 @@ class Keys:
 
     def __init__(self, config: Mapping[str, Any], where: str) -> None:
         self.config, self.where = config, where
-        self._asked: set[str] = set()
+        self.asked: list[list[str]] = []
         self._absent: list[str] = []
         self._parts: list[Keys] = []
 
@@ -29,7 +29,7 @@ class Keys:
 
     def _find(self, names: str, default: Any) -> tuple[str, Any]:
         spellings = names.split()
-        self._asked.update(spellings)
+        self.asked.append(spellings)
         for name in spellings:
             if name in self.config:
                 return name, self.config[name]
@@ -111,8 +111,9 @@ class Keys:
 
     def refuse_misspellings(self) -> None:
         """A key that nothing read, and that is nearly one whose default was taken, would change the model silently."""
+        read = {name for spellings in self.asked for name in spellings}
         for name in self.config:
-            if name not in self._asked and (
+            if name not in read and (
                 meant := get_close_matches(str(name).strip().lower(), self._absent, 1, MISSPELT_SIMILARITY)
             ):
                 raise PlannerError("unknown_key", f"{self.where}: unknown key '{name}'.", f"Did you mean '{meant[0]}'?")

@@ -5,16 +5,16 @@ from __future__ import annotations
 import os
 import re
 from dataclasses import dataclass, replace
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-import planner.profiles
 from planner.errors import PlannerError, suggest
 from planner.files import Source, read_document, source_of, validate
 from planner.model.config import model_from_config
 from planner.model.graph import Model
 
-_BUILTIN = Path(planner.profiles.__file__).parent / "models"
+_BUILTIN = Path(str(files("planner.profiles") / "models"))
 _FILE_SUFFIXES = (".json", ".toml", ".yaml", ".yml")
 
 

@@ -23,7 +23,10 @@ class LayerRecord(Record):
     role: Literal["input", "block", "head"]
     body: int = Field(ge=0, description="its index in `bodies`")
     module: str = Field("", description="its path in the PyTorch model")
-    parameters: int | None = Field(None, description="for the reader; the body's operators decide")
+    parameters: int | None = Field(None, description="this and the next three are for the reader: `bodies` decides")
+    forward_flops: float | None = Field(None, description="per sample")
+    saved_bytes: float | None = Field(None, description="per sample, for the backward pass, at 16 bits")
+    output_bytes: float | None = Field(None, description="per sample, across a cut after the layer, at 16 bits")
 
 
 class ModelRecord(Record):
@@ -37,6 +40,7 @@ class ModelRecord(Record):
     default_seq_len: int | None = Field(None, gt=0, description="null for a model without sequences")
     max_seq_len: int | None = Field(None, gt=0)
     fixed_seq_len: bool = Field(False, description="whether the graph holds only at default_seq_len")
+    chained: bool = Field(True, description="whether each block takes just the tensor that the one before returns")
     layers: list[LayerRecord] = Field([], max_length=MAX_LAYERS + 2, description="empty if `config` builds them")
     bodies: list[Body] = Field([], description="what the distinct layers compute")
 
@@ -91,13 +95,13 @@ def _body_faults(body: Body) -> Iterator[str]:
             yield f"operator {op.name!r} must have `attention` if and only if that is its kind"
         if heads := op.attention:
             positive += [heads.heads, heads.kv_heads, heads.head_dim, heads.value_dim, heads.keys.at(1)]
-            counts += [heads.keys.per_token, heads.keys.fixed, heads.window or 0]
+            counts += [heads.keys.per_token, heads.keys.fixed, heads.window or 0, heads.score_bytes or 0]
         if min(positive) <= 0 or min(counts) < 0 or max(positive + counts) >= MAX_SIZE:
             yield f"operator {op.name!r} has a size that is zero, negative or too large"
 
 
 def _heading(model: Model) -> dict[str, Any]:
-    names = ("name", "parameters", "config", "factory", "default_seq_len", "max_seq_len", "fixed_seq_len")
+    names = ("name", "parameters", "config", "factory", "default_seq_len", "max_seq_len", "fixed_seq_len", "chained")
     return {name: getattr(model, name) for name in names}
 
 
@@ -146,4 +150,5 @@ def model_of(record: ModelRecord) -> Model:
         record.config,
         record.factory,
         record.source,
+        record.chained,
     )

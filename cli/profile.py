@@ -1,0 +1,39 @@
+from __future__ import annotations
+
+from typing import Annotated
+
+from typer import Option
+
+from . import options
+
+
+def command(
+    model: options.Model,
+    from_code: Annotated[bool, Option("--from-code", help="Trace transformers' own code for the config.")] = False,
+    measure: Annotated[bool, Option("--measure", help="Trace it, and time each distinct layer here.")] = False,
+    seq_len: options.SeqLen = None,
+    output: options.Output = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show a model's layer graph, and save it as a profile."""
+    import shlex
+
+    from planner.files import to_json, write_text
+    from planner.report import text
+    from planner.report.profile import show
+    from planner.workflows.profile import profile, sequence_length
+
+    length = None if seq_len is None else sequence_length(seq_len)
+    with text.progress("Measuring layers" if measure else "Reading the model") as progress:
+        profiled = profile(model, seq_len=length, from_code=from_code, measure=measure, progress=progress)
+    for warning in profiled.warnings:
+        text.warn(warning)
+    if output:
+        write_text(output, to_json(profiled.document()))
+    if as_json:
+        print(to_json(profiled.document()), end="")
+        return
+    show(profiled)
+    if output:
+        text.heading("Next")
+        text.line(f"  planner recommend {shlex.quote(str(output))} --cluster dgx-h100")

@@ -1,0 +1,64 @@
+"""A narrow copy of a config's model: the same layers, small enough to train on a CPU."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from planner.model.architecture import architecture_of
+from planner.model.config import model_from_config, read_architecture
+from planner.model.graph import Model
+from planner.model.keys import Keys
+
+HEAD_DIM = 16
+VOCABULARY = 256
+EXPERTS = 4
+RESNET_WIDTH = 16
+
+
+def shrunken(model: Model, tp: int) -> Model | None:
+    """With heads that `tp` divides. None if no config reader knows the model."""
+    config = dict(model.config or {})
+    if config.get("model_type") == "resnet":
+        widths = [RESNET_WIDTH * (stage + 1) for stage in range(len(config.get("depths") or range(4)))]
+        config |= {"hidden_sizes": widths, "embedding_size": RESNET_WIDTH, "image_size": 32}
+    elif shape := architecture_of(model):
+        if shape.family == "gemma3":
+            config = (config.get("text_config") or {}) | {"model_type": "gemma3_text"}
+        heads = 2 * max(tp, 2)
+        kv_heads = heads if shape.kv_heads == shape.heads else min(heads // 2, shape.kv_heads)
+        config = _with_sizes(config, _sizes(heads, kv_heads, shape.image.patch if shape.image else 0))
+    else:
+        return None
+    small = model_from_config(config, model.name, model.name)
+    return small if small.blocks == model.blocks else None
+
+
+def _sizes(heads: int, kv_heads: int, patch: int) -> dict[str, int]:
+    hidden = heads * HEAD_DIM
+    return {
+        "hidden_size n_embd n_embed d_model word_embed_proj_dim": hidden,
+        "num_attention_heads n_head n_heads num_heads": heads,
+        "num_key_value_heads num_kv_heads": kv_heads,
+        "head_dim d_kv qk_nope_head_dim qk_rope_head_dim v_head_dim kv_lora_rank": HEAD_DIM,
+        "intermediate_size n_inner ffn_dim ffn_hidden_size d_ff": 2 * hidden,
+        "moe_intermediate_size shared_expert_intermediate_size": hidden,
+        "n_routed_experts num_local_experts num_experts": EXPERTS,
+        "num_experts_per_tok": 2,
+        "vocab_size": VOCABULARY,
+        "image_size": 4 * patch,
+    }
+
+
+def _with_sizes(config: dict[str, Any], sizes: dict[str, int]) -> dict[str, Any]:
+    """Each size is set under the spellings that the family reads: those that the config has, or else the first."""
+    keys = Keys(config, "")
+    read_architecture(keys)
+    small = {key: value for key, value in config.items() if not key.endswith("_token_id") and "rope_scaling" not in key}
+    small.pop("rope_parameters", None)
+    for names, size in sizes.items():
+        for spellings in keys.asked:
+            if spellings[0] in names.split():
+                small |= dict.fromkeys([name for name in spellings if name in config] or spellings[-1:], size)
+    if "kv_lora_rank" in small:
+        small |= {"n_group": 1, "topk_group": 1, "q_lora_rank": config.get("q_lora_rank", 1) and HEAD_DIM}
+    return small | {"pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2, "decoder_start_token_id": 0}

@@ -1,0 +1,151 @@
+"""One rank of a plan at full scale, on fake tensors and PyTorch's fake process group: its traffic and its memory."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack, redirect_stdout
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.pipelining import schedules
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._sharding_prop import ShardingPropagator
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from planner.plan.layout import DEFAULT_RANK_ORDER
+from planner.runtime import pretrained, require
+from planner.runtime.anatomy import blocks_of
+from planner.runtime.fakes import fake_mode, faking, forget_value, gpu_kernels, tensors_in
+from planner.runtime.parallel import DTYPES, Parallel, Recipe
+from planner.runtime.subjects import FactoryFile, Inputs, any_loss, call
+from planner.runtime.traffic import CountingTraffic, Traffic
+from planner.runtime.trial import samples, subject_of
+
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    traffic: Traffic
+    peak_bytes: float  # of tensors
+
+
+class _CountingMemory(TorchDispatchMode):
+    """The bytes of all live storages. FSDP frees its gathered weights by resizing theirs."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.live_bytes = self.peak_bytes = 0
+        self.is_paused = False
+        self._sizes: dict[int, int] = {}
+
+    def note(self, storage: torch.UntypedStorage) -> None:
+        if id(storage) not in self._sizes:
+            weakref.finalize(storage, self._forget, id(storage))
+        self.live_bytes += storage.nbytes() - self._sizes.get(id(storage), 0)
+        self._sizes[id(storage)] = storage.nbytes()
+        self.peak_bytes = max(self.peak_bytes, self.live_bytes)
+
+    def _forget(self, key: int) -> None:
+        self.live_bytes -= self._sizes.pop(key)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if DTensor in types:
+            return NotImplemented
+        if func is torch.ops._c10d_functional.wait_tensor.default:  # only its fake form makes a new tensor
+            return args[0]
+        result = func(*args, **kwargs or {})
+        for tensor in () if self.is_paused else tensors_in(result):
+            self.note(tensor.untyped_storage())
+        return result
+
+    def watching(self, stack: ExitStack) -> None:
+        resize, infer = torch.UntypedStorage.resize_, ShardingPropagator._propagate_tensor_meta_non_cached
+
+        def resized(storage: torch.UntypedStorage, size: int) -> Any:
+            result = resize(storage, size)
+            self.note(storage)
+            return result
+
+        def inferred(*args: Any) -> Any:  # DTensor tries each operator on whole fake tensors, to learn the shapes
+            with patch.object(self, "is_paused", True):
+                return infer(*args)
+
+        stack.enter_context(patch.object(torch.UntypedStorage, "resize_", resized))
+        stack.enter_context(patch.object(ShardingPropagator, "_propagate_tensor_meta_non_cached", inferred))
+        stack.enter_context(self)
+
+
+def rehearse(recipe: Recipe, stage: int) -> Rehearsal:
+    """Two steps of the stage's first rank, of which the second counts: the first makes the optimizer's state."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    layout, graph = recipe.assignment.layout, recipe.graph
+    if graph.factory:
+        FactoryFile.named(graph.factory).load()  # its imports must not run on fake tensors
+    else:
+        require("Building a model from its config", "transformers")
+        pretrained.preload(graph.config or {})
+    rank = stage * layout.tp * layout.cp * (layout.dp if layout.rank_order == DEFAULT_RANK_ORDER else 1)
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=layout.devices)  # type: ignore[no-untyped-call]
+    memory = _CountingMemory()
+    try:
+        with ExitStack() as stack:
+            stack.enter_context(redirect_stdout(sys.stderr))
+            stack.enter_context(gpu_kernels())
+            stack.enter_context(patch.object(schedules._PipelineSchedule, "_warmup_p2p", _no_handshake, create=True))
+            stack.enter_context(faking(fake_mode()))
+            memory.watching(stack)
+            parallel, inputs = _prepared(recipe)
+            optimizer = torch.optim.AdamW(parallel.parameter_groups(), fused=True)
+            for _ in range(2):
+                memory.peak_bytes = memory.live_bytes
+                with CountingTraffic() as counter:
+                    parallel.step(inputs)
+                optimizer.step()
+                optimizer.zero_grad()
+    finally:
+        dist.destroy_process_group()
+    return Rehearsal(counter.traffic, memory.peak_bytes)
+
+
+def _prepared(recipe: Recipe) -> tuple[Parallel, Inputs]:
+    layout = recipe.assignment.layout
+    module, inputs = subject_of(recipe.graph, recipe.job.seq_len, (recipe.job.global_batch or 0) // layout.dp)
+    for parameter in module.train().parameters():
+        forget_value(parameter)
+    options = _stage_shapes(module, inputs, recipe) if layout.pp > 1 else lambda chunk: {}
+    return Parallel(module, recipe, CPU, any_loss, stage_options=options), inputs
+
+
+def _stage_shapes(module: nn.Module, inputs: Inputs, recipe: Recipe) -> Callable[[int], dict[str, Any]]:
+    """Real stages learn their inputs' shapes from their neighbours, and fake ones have none."""
+    layout, shapes = recipe.assignment.layout, []
+    with ExitStack() as stack, torch.no_grad():
+        for _, block in blocks_of(module, recipe.graph):
+            stack.enter_context(block.register_forward_pre_hook(lambda _, args: shapes.append(list(args[0].shape))))
+        call(module, samples(inputs, 0, layout.micro_batch, CPU))
+    dtype = DTYPES[recipe.job.precision or "bf16"] if layout.zero else torch.float32
+    starts = [0, *accumulate(recipe.assignment.blocks)]
+
+    def cut(chunk: int) -> tuple[Tensor, ...]:
+        if chunk in (0, layout.chunks):
+            return (torch.empty(1, requires_grad=True),) if chunk else ()
+        batch, length, *rest = shapes[starts[chunk]]
+        return (torch.empty(batch, length // layout.cp, *rest, dtype=dtype, requires_grad=True),)
+
+    return lambda chunk: {"input_args": cut(chunk), "output_args": cut(chunk + 1)}
+
+
+def _no_handshake(schedule: Any, stages: list[Any], *_: Any) -> None:
+    from torch.distributed.pipelining._utils import InferenceMode
+
+    for stage in stages:
+        stage._inference_mode = InferenceMode.STATIC

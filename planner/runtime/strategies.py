@@ -1,0 +1,58 @@
+"""What a plan does to one block: split it, recompute it and shard it."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    ParallelStyle,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+from planner.model.graph import Layer
+from planner.plan.layout import Recompute
+from planner.runtime.anatomy import split_modules
+from planner.runtime.splits import local_head_counts
+
+_KEPT = (
+    "mm", "addmm", "convolution", "_grouped_mm", "_scaled_dot_product_flash_attention",
+    "_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention",
+    "_scaled_dot_product_flash_attention_for_cpu",
+)  # fmt: skip
+
+
+def split(block: nn.Module, layer: Layer, mesh: DeviceMesh) -> None:
+    styles: dict[str, ParallelStyle] = {}
+    for name, kind in split_modules(block, layer):
+        if kind == "local":  # its weight is whole on every rank, so its gradient is a sum over the ranks' heads
+            styles[name] = SequenceParallel(sequence_dim=0, use_local_output=True)
+        else:
+            styles[name] = ColwiseParallel() if kind == "column" else RowwiseParallel()
+    parents = [name.rpartition(".")[0] for name, style in styles.items() if isinstance(style, ColwiseParallel)]
+    for parent in {each for each in parents if parents.count(each) >= 3}:  # of queries, keys and values
+        attention = block.get_submodule(parent)
+        vars(attention).update(local_head_counts(attention, mesh.size()))
+    parallelize_module(block, mesh, styles, src_data_rank=None)
+
+
+def recompute(block: nn.Module, kind: Recompute) -> None:
+    """Selective recomputation keeps the outputs of matmuls, of attention and of the sums over tensor ranks."""
+    if kind == "none":
+        return
+    kept = [getattr(torch.ops.aten, name).default for name in _KEPT] + [torch.ops._c10d_functional.all_reduce.default]
+    options = {"context_fn": partial(create_selective_checkpoint_contexts, kept)} if kind == "selective" else {}
+    block.forward = partial(checkpoint, block.forward, use_reentrant=False, **options)
+
+
+def shard(module: nn.Module, mesh: DeviceMesh, dtype: torch.dtype | None, *, reshard: bool, is_root: bool) -> None:
+    """fp32 shards, which are gathered and reduced in `dtype`."""
+    policy = MixedPrecisionPolicy(param_dtype=dtype, cast_forward_inputs=not is_root)
+    fully_shard(module, mesh=mesh, reshard_after_forward=reshard, mp_policy=policy)
