@@ -4,14 +4,23 @@ from __future__ import annotations
 
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument
 
 from . import options
+from .flags import pairs
 
 command = typer.Typer(help="Describe a cluster.", rich_markup_mode=None)
+
+
+def cluster_settings(settings: list[str] | None, nodes: int | None, devices_per_node: int | None) -> dict[str, Any]:
+    """`--set cluster.KEY=VALUE` and its two short forms, for the commands that take no model."""
+    typed = pairs("--set", settings)
+    keys = {key.lower().replace("-", "_").removeprefix("cluster."): value for key, value in typed.items()}
+    named = {"nodes": nodes, "devices_per_node": devices_per_node}
+    return keys | {key: value for key, value in named.items() if value is not None}
 
 
 @command.command()
@@ -30,7 +39,6 @@ def show(
     from planner.cluster.save import save_cluster
     from planner.files import to_json
     from planner.report.cluster import show_cluster
-    from planner.workflows.cluster_flags import cluster_settings
 
     loaded = load_cluster(cluster, **cluster_settings(settings, nodes, devices_per_node))
     if hosts is not None:
@@ -60,7 +68,6 @@ def import_files(
     from planner.files import to_json
     from planner.report import text
     from planner.report.cluster import show_cluster, show_evidence
-    from planner.workflows.cluster_flags import cluster_settings
     from planner.workflows.cluster_import import import_cluster, read_evidence
 
     found = read_evidence(files)

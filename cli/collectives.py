@@ -12,6 +12,7 @@ from typer import Option
 from planner.errors import PlannerError
 
 from . import options
+from .cluster import cluster_settings
 
 _OP_HELP = "all_reduce (default), reduce_scatter, all_gather, all_to_all, broadcast, send_recv or all."
 
@@ -33,7 +34,6 @@ def command(
     from planner.cost.collectives import OPS
     from planner.files import to_json
     from planner.report.collectives import show_answers, show_surveys
-    from planner.workflows.cluster_flags import cluster_settings
     from planner.workflows.collective_runs import answer_rows, op_named
     from planner.workflows.collectives import SIZES_BYTES, bytes_from, group_span, survey
 

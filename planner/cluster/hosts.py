@@ -44,6 +44,9 @@ def with_hosts(cluster: Cluster, hostlist: str) -> Cluster:
     check_known(hosts, known)
     position = {host: index for index, host in enumerate(known)}
     kept = sorted(position[host] for host in hosts)
+    if (size := cluster.nodes_per_site) and not cluster.groups:  # the fullest site first
+        in_site = Counter(index // size for index in kept)
+        kept.sort(key=lambda index: -in_site[index // size])
     keys["hosts"] = compress(known[index] for index in kept)
     if not cluster.switches:
         keys |= {"switches": _switches_from_counts(cluster, known), "nodes_per_leaf": None, "nodes_per_pod": None}
@@ -52,7 +55,7 @@ def with_hosts(cluster: Cluster, hostlist: str) -> Cluster:
         keys["groups"] = [
             each.model_dump() | {"nodes": counts[id(each)]} for each in cluster.groups if counts[id(each)]
         ]
-    if size := cluster.nodes_per_site:
+    if size:
         keys |= _site_keys(list(Counter(index // size for index in kept).values()))
     return changed(cluster, **keys)
 
@@ -61,8 +64,8 @@ def _site_keys(sizes: list[int]) -> dict[str, Any]:
     if len(sizes) == 1:
         return {"nodes_per_site": None, "wan_gbps": None}
     if set(sizes[:-1]) != {max(sizes)}:
-        message = f"The hosts lie in the sites as {' + '.join(map(str, sizes))}; only the last site may have fewer."
-        raise PlannerError("bad_hosts", message, "Use as many hosts in each site, or list the fuller site first.")
+        message = f"The hosts lie in the sites as {' + '.join(map(str, sizes))}; only one site may have fewer."
+        raise PlannerError("bad_hosts", message, "Use as many hosts in each site.")
     return {"nodes_per_site": sizes[0]}
 
 

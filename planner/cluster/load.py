@@ -33,7 +33,7 @@ def builtin_clusters() -> list[str]:
     return list(profile_files("clusters"))
 
 
-def load_cluster(spec: str | Path | Cluster, **keys: Any) -> Cluster:
+def load_cluster(spec: str | Path | Cluster, /, **keys: Any) -> Cluster:
     """The cluster that `spec` names, with `keys` changed. A key given as None is left alone."""
     cluster = spec if isinstance(spec, Cluster) else _named(spec)
     return changed(cluster, **{key: value for key, value in keys.items() if value is not None})

@@ -115,7 +115,7 @@ def host_order(cluster: Cluster) -> tuple[str, ...]:
     """The nodes' names in rank order; empty if they have none.
 
     Hosts that share a switch are neighbours, and fuller switches come first, so that groups of ranks start on
-    switch boundaries for as long as possible. Node groups count along the wiring as listed, so there it is kept.
+    switch boundaries for as long as possible. Groups and sites count along the hosts as listed, so there that order stays.
     """
     wired = places(cluster.switches)
     hosts = expand(cluster.hosts) or list(wired)
@@ -128,8 +128,8 @@ def host_order(cluster: Cluster) -> tuple[str, ...]:
         return tuple(hosts[: cluster.nodes])
     check_known(hosts, list(wired))
     listed = {host: index for index, host in enumerate(wired)}
-    hosts.sort(key=listed.__getitem__)
     if not (cluster.groups or cluster.nodes_per_site):
+        hosts.sort(key=listed.__getitem__)
         paths = {host: [wired[host][: depth + 1] for depth in range(3)] for host in hosts}
         sizes = Counter(part for path in paths.values() for part in path)
         seen = {part: index for index, part in enumerate(sizes)}

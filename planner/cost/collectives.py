@@ -15,6 +15,7 @@ OPS = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast", 
 CONNECTION_BYTES = 9.2 * 2**20  # of one channel to one peer: Simple's 4 MiB, LL128's 4.69 and LL's 0.5
 NVLS_BYTES = 2 * 2**20  # per channel and per device in the node
 NVLS_CHANNELS = 16
+UPLINK_PAYLOAD = 4096 / (4096 + 82)  # an RDMA packet's data over its length on the wire
 
 
 class Curve(NamedTuple):
@@ -40,8 +41,9 @@ class Curve(NamedTuple):
 def _curve(span: Span, name: str, protocol: str, payload: float, path: Path, constants: Constants) -> Curve:
     ramp = constants["simple_ramp" if protocol == "simple" else "ll_ramp"] * math.sqrt(path.latency_s * path.s_per_byte)
     wan_s = sum(tier.latency_s * path.crossings(tier) for tier in span.tiers)
-    busiest = max((path.leaving(tier) / tier.bytes_s for tier in span.tiers), default=0.0)
-    tier_s_per_byte = busiest / (payload * constants["infiniband_efficiency"])
+    scales = [1.0 if tier.name == "site" else span.network_scales[0] for tier in span.tiers]
+    times = (scale * path.leaving(tier) / tier.bytes_s for tier, scale in zip(span.tiers, scales, strict=True))
+    tier_s_per_byte = max(times, default=0.0) / (payload * UPLINK_PAYLOAD)
     return Curve(name, protocol, path.latency_s, path.s_per_byte, ramp, wan_s, tier_s_per_byte)
 
 

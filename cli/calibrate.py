@@ -1,0 +1,47 @@
+"""`planner calibrate`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument
+
+from planner.errors import PlannerError
+
+from . import options
+from .cluster import cluster_settings
+
+
+def command(
+    files: Annotated[list[Path], Argument(metavar="FILE...", help="nccl-tests logs, and runs as JSON lines or CSV.")],
+    cluster: options.Cluster = None,
+    nodes: options.Nodes = None,
+    devices_per_node: options.DevicesPerNode = None,
+    settings: options.Set = None,
+    output: options.Output = None,
+    as_json: options.Json = False,
+) -> None:
+    """Fit a cluster file to your own measurements."""
+    from planner.cluster.load import load_cluster
+    from planner.cluster.save import save_cluster
+    from planner.files import to_json
+    from planner.report import text
+    from planner.report.calibrate import calibration_document, show_calibration
+    from planner.workflows.calibrate import calibrate, read_measurements
+
+    if not cluster:
+        raise PlannerError("missing_cluster", "No cluster was given.", "Add the one that was measured, with --cluster.")
+    hardware = load_cluster(cluster, **cluster_settings(settings, nodes, devices_per_node))
+    result = calibrate(hardware, read_measurements(files, hardware))
+    if output:
+        save_cluster(result.cluster, output)
+    for warning in result.warnings:
+        text.warn(warning)
+    if as_json:
+        typer.echo(to_json(calibration_document(result)), nl=False)
+        return
+    show_calibration(result)
+    text.line()
+    text.paragraph(f"Saved {output}; pass it as --cluster." if output else "Add -o cluster.toml to save it.")
