@@ -206,10 +206,10 @@ def _sharding_calls(
 
 def shards_reduction(pricing: Pricing, layout: Layout, group: Group, size_bytes: float) -> Call:
     op = "reduce_scatter" if pricing.software.scatters_gradients or layout.zero == 3 else "all_reduce"
-    algorithm = "in-network" if layout.in_network == "shards" else algorithm_for(layout, op)
+    algorithm = "in-network" if layout.in_network in ("shards", "both") else algorithm_for(layout, op)
     return Call("gradients", op, group, size_bytes, algorithm)
 
 
 def copies_reduction(layout: Layout, group: Group, size_bytes: float) -> Call:
-    algorithm = "in-network" if layout.in_network == "replicas" else layout.all_reduce
+    algorithm = "in-network" if layout.in_network in ("replicas", "both") else layout.all_reduce
     return Call("gradients", "all_reduce", group, size_bytes, algorithm)

@@ -43,7 +43,7 @@ class Layout:
     all_reduce: str = "default"  # the algorithm that NCCL_ALGO forces for this operation
     all_gather: str = "default"
     reduce_scatter: str = "default"
-    in_network: Literal["none", "shards", "replicas"] = "none"  # the data-parallel groups that switches reduce for
+    in_network: Literal["none", "shards", "replicas", "both"] = "none"  # the data-parallel groups that switches serve
     priority: bool = False  # pipeline, tensor and expert traffic goes ahead of gradients on the network
     bucket_mib: float = 0  # gradient bucket size; 0 is the trainer's default
     compression: str = "none"  # of gradients
