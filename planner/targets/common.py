@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 from planner.cluster.spec import Cluster
 from planner.model.graph import Model
@@ -12,7 +13,17 @@ from planner.targets.target import Case, JobRule
 
 def model_type(model: Model) -> str:
     """The `model_type` of the model's Hugging Face config; empty for a model that was traced from code."""
-    return str((model.config or {}).get("model_type", ""))
+    return str((model.config or {}).get("model_type", "")).strip().lower()
+
+
+def rope_scaling(model: Model) -> dict[str, Any]:
+    """The config's rope scaling, under transformers' old or new key, with its kind as `type`; empty without one."""
+    config = model.config or {}
+    scaling = config.get("rope_scaling") or config.get("rope_parameters")
+    if not isinstance(scaling, dict):
+        return {}
+    kind = scaling.get("rope_type") or scaling.get("type") or "default"
+    return {} if kind == "default" else scaling | {"type": kind}
 
 
 def is_decoder(model: Model) -> bool:

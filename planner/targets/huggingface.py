@@ -36,6 +36,8 @@ def adapters_need_whole_matmuls(case: Case) -> str | None:
     layout = case.layout
     if case.job.adapter != "none" and layout.tp * layout.pp * layout.ep > 1:
         return "PEFT adapts a model whose layers are whole and in one place. Use tp=1, pp=1 and ep=1."
+    if case.job.frozen_layers and layout.pp > 1:
+        return "Frozen layers are exported through Hugging Face Trainer, which has no pipeline. Use pp=1."
     return None
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from planner.cluster.spec import Cluster
+from planner.model.architecture import architecture_of
 from planner.model.graph import Model
 from planner.plan.job import Job
 from planner.plan.layout import DEFAULT_RANK_ORDER
@@ -14,6 +15,7 @@ DECODERS = (
     "qwen3", "qwen3_moe",
 )  # fmt: skip
 FAMILIES = (*DECODERS, "bert", "t5")
+GELUS = ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
 
 
 def shares_one_queue(case: Case) -> bool:
@@ -27,13 +29,19 @@ def has_grouped_matmuls(cluster: Cluster) -> bool:
 
 
 def _has_the_architecture(model: Model, cluster: Cluster, job: Job) -> str | None:
-    family = common.model_type(model)
+    family, shape = common.model_type(model), architecture_of(model)
     if any(attention.softcap for attention in model.attentions):
         lack = "logit soft-capping"
     elif family != "t5" and any(attention.bias for attention in model.attentions):
         lack = "ALiBi or other attention biases"
-    elif family not in FAMILIES:
+    elif family not in FAMILIES or shape is None:
         lack = f"the {family} architecture" if family else "a model that was traced from code"
+    elif shape.head not in ("lm", "pretraining") and not (family == "bert" and shape.head == "none"):
+        lack = "a head other than the language model's"
+    elif family in DECODERS and shape.activation not in (("silu", "swish") if shape.gated else GELUS):
+        lack = f"the activation {shape.activation} in this MLP"
+    elif family != "gpt_oss" and shape.out_bias != shape.mlp_bias:
+        lack = "biases on only some of the output matmuls"
     else:
         return None
     return f"Megatron has no flags for {lack}. Plan {model.name} for deepspeed, accelerate or pytorch."
@@ -198,6 +206,9 @@ def _activation_offload_stands_alone(case: Case) -> str | None:
 def _one_kind_of_recomputation(case: Case) -> str | None:
     if case.layout.recompute_layers and case.layout.recompute == "selective":
         return "Megatron cannot mix selective recomputation with recompute_layers. Use one of the two."
+    by_block = case.layout.recompute == "mixed" or case.layout.recompute_layers or case.layout.offload == "activations"
+    if by_block and common.model_type(case.model) == "t5":
+        return "Megatron counts the blocks of T5's encoder and decoder apart. Use recompute=none, selective or full."
     return None
 
 

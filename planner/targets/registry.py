@@ -97,4 +97,4 @@ def _strategies_vary(target: Target, layout: Layout, chunks: list[list[Strategy]
             yield f"{target.name} recomputes {scope}, but the plan's recomputation differs from block to block."
             break
     if [strategy.offload for strategy in blocks] != [place < layout.offload_layers for place in range(len(blocks))]:
-        yield f"{target.name} cannot offload the activations of just those blocks that the plan does."
+        yield f"{target.name} offloads the activations of the first N blocks, never of all. Set offload_layers to N."

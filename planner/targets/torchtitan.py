@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from planner.cluster.spec import Cluster
+from planner.model.architecture import Architecture, architecture_of
 from planner.model.graph import Model
 from planner.plan.job import Job
 from planner.targets import common
@@ -20,10 +21,34 @@ PACKAGES = {
 }
 
 
+def _unbuildable_variant(package: str, shape: Architecture) -> str | None:
+    experts = shape.experts
+    if shape.head != "lm" or shape.activation not in ("silu", "swish") or shape.attention_dropout:
+        return "other head, activation or dropout than its own"
+    if package == "gpt_oss":
+        windows = tuple(None if index % 2 else 128 for index in range(shape.layers))
+        usual = (shape.heads, shape.kv_heads, shape.head_dim, shape.windows, shape.tied) == (64, 8, 64, windows, False)
+        return None if usual else "other attention or embedding than that of the released models"
+    if shape.qkv_bias or shape.mlp_bias:
+        return "biases"
+    if package == "llama3" and shape.heads * shape.head_dim != shape.hidden:
+        return "head size other than the width over the heads"
+    if experts and package == "qwen3" and not all(experts.layers):
+        return "dense blocks among its experts"
+    if experts and package == "deepseek_v3" and (shape.tied or not experts.shared_ffn):
+        return "variant with tied embeddings or without shared experts"
+    if experts and list(experts.layers) != sorted(experts.layers):
+        return "dense block after a block with experts"
+    return None
+
+
 def _has_the_architecture(model: Model, cluster: Cluster, job: Job) -> str | None:
     package = PACKAGES.get(common.model_type(model))
-    if package is None:
+    shape = architecture_of(model)
+    if package is None or shape is None:
         return f"torchtitan has Llama, Qwen3, DeepSeek and gpt-oss models, but no {model.name}. Use another target."
+    if variant := _unbuildable_variant(package, shape):
+        return f"torchtitan's {package} has no {variant}, which {model.name} needs. Use another target."
     seq_len = job.seq_len or 0
     if package != "gpt_oss" and any((each.window or seq_len) < seq_len for each in model.attentions):
         return f"torchtitan's {package} has no sliding window, which {model.name} needs at this sequence length."

@@ -1,0 +1,68 @@
+"""The environment that realises a plan's collective choices."""
+
+from __future__ import annotations
+
+from planner.targets.target import Case
+
+# The algorithms that NCCL_ALGO can force for each operation. Its own names have no hyphens or underscores.
+ALGORITHMS = {
+    "all_reduce": ("ring", "tree", "nvls", "nvls-tree"),
+    "all_gather": ("ring", "pat", "nvls"),
+    "reduce_scatter": ("ring", "pat", "nvls"),
+}
+# NCCL_ALGO binds every group of the process, and a call that no listed algorithm suits fails. Only these suit all.
+UNIVERSAL = ("ring", "tree")
+
+
+def _nccl_name(name: str) -> str:
+    return name.replace("-", "").replace("_", "")
+
+
+def _forced(case: Case) -> dict[str, str]:
+    choices = {op: getattr(case.layout, op) for op in ALGORITHMS}
+    return {op: choice for op, choice in choices.items() if choice != "default"}
+
+
+def objections(case: Case) -> list[str]:
+    found = [
+        f"NCCL has no setting for {op}={algorithm}. Use {op}=default or ring."
+        for op, algorithm in _forced(case).items()
+        if algorithm not in ALGORITHMS[op]
+    ]
+    if case.layout.in_network != "none" and not case.cluster.in_network_groups:
+        found.append("The cluster's switches do not reduce (in_network_groups is 0). Use in_network=none.")
+    return found
+
+
+def environment(case: Case) -> dict[str, str | None]:
+    """None unsets a variable. A bare algorithm in NCCL_ALGO would bind every operation, so each is named."""
+    forced = _forced(case)
+    sets = [f"{_nccl_name(op)}:{_nccl_name(name)}{'' if name in UNIVERSAL else ',ring'}" for op, name in forced.items()]
+    variables = {"NCCL_ALGO": ";".join(sets) or None}
+    if case.layout.in_network != "none":
+        variables["NCCL_COLLNET_ENABLE"] = "1"
+    if case.cluster.topology == "rail-only":
+        variables |= {"NCCL_CROSS_NIC": "0", "NCCL_PXN_DISABLE": "0"}
+    return variables
+
+
+def notes(case: Case) -> list[str]:
+    forced = _forced(case)
+    found = ["NCCL_ALGO names operations, which needs NCCL 2.24 or later."] if forced else []
+    return found + [
+        f"Some groups cannot run {name}, so NCCL_ALGO allows ring for {op} too, and NCCL picks between the two."
+        for op, name in forced.items()
+        if name not in UNIVERSAL
+    ]
+
+
+def forced_by(setting: str) -> dict[str, str]:
+    """The layout keys that a value of NCCL_ALGO stands for. A bare name binds each operation that has it."""
+    forced = {}
+    for part in setting.lower().split(";"):
+        scope, _, names = part.strip().rpartition(":")
+        for op, algorithms in ALGORITHMS.items():
+            for algorithm in algorithms:
+                if scope in ("", _nccl_name(op)) and names.removesuffix(",ring") == _nccl_name(algorithm):
+                    forced[op] = algorithm
+    return forced

@@ -1,0 +1,202 @@
+"""Seeded layouts that a target accepts, exported and launched against a torchrun that only records its call.
+
+python tests/trainers/seeded.py TARGET COUNT FOLDER
+"""
+
+import json
+import os
+import random
+import re
+import shlex
+import subprocess
+import sys
+from dataclasses import asdict, replace
+from functools import cache
+from itertools import pairwise
+from pathlib import Path
+
+from planner.cluster.load import load_cluster
+from planner.model.config import model_from_config
+from planner.model.load import load_model
+from planner.plan.job import Job
+from planner.plan.layout import Layout
+from planner.plan.split import implied_assignment, split_text
+from planner.targets import nccl
+from planner.targets.exporters import launch_files
+from planner.targets.registry import TARGETS, assignment_objections, objections
+from planner.targets.target import Case
+
+EXAMPLES = Path(__file__).parents[2] / "examples" / "trainers"
+MODELS = (
+    "llama-3.1-8b", "qwen3-30b-a3b", "gpt2", "deepseek-v3", "llama-3.2-1b", "mixtral-8x7b", "qwen3-8b", "gpt-oss-20b",
+    "mistral-7b", "qwen2.5-7b", "gemma-2-9b", "bert-large", "t5-small", "phi-3-mini", "resnet-50", "llama-2-7b",
+)  # fmt: skip
+JOBS = (
+    {}, {}, {}, {"precision": "fp16"}, {"precision": "fp32"}, {"precision": "fp8"}, {"compile": True},
+    {"optimizer": "sgd"}, {"optimizer": "muon"}, {"optimizer": "adafactor"}, {"optimizer": "adamw-8bit"},
+    {"adapter": "lora"}, {"adapter": "qlora"}, {"frozen_layers": 2}, {"mtp_layers": 1}, {"attention": "unfused"},
+)  # fmt: skip
+SETTINGS = {
+    "TRAIN_SCRIPT": "train.py", "LEARNING_RATE": "1e-2", "TRAIN_STEPS": "3", "OUTPUT_DIR": "out put", "DATASET": "c4",
+    "DATA_PATH": "data", "TOKENIZER": "tokenizer", "HF_ASSETS": "assets",
+}  # fmt: skip
+RECORDER = """#!/usr/bin/env bash
+printf '%s\\0' "$@" >"$RECORD.arguments"
+env -0 >"$RECORD.environment"
+"""
+TINY = {"vocab_size": 128, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 4}
+TINY |= {"model_type": "llama", "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 64}
+TINY_EXPERTS = TINY | {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
+# Jobs that take real steps on CPU ranks: config, job keys, layout keys.
+STEPS = {
+    "deepspeed": {
+        "zero0": (TINY, {}, {"dp": 2, "overlap_grads": False}),
+        "zero1": (TINY, {"precision": "fp32"}, {"dp": 2, "zero": 1, "bucket_mib": 0.01}),
+        "zero2-lora": (TINY, {"adapter": "lora"}, {"dp": 2, "zero": 2, "recompute": "full"}),
+        "zero2-muon": (TINY, {"optimizer": "muon"}, {"dp": 2, "zero": 2}),
+        "zero3": (TINY, {}, {"dp": 2, "zero": 3, "recompute": "full"}),
+        "zero3-frozen-sgd": (TINY, {"frozen_layers": 2, "optimizer": "sgd"}, {"dp": 2, "zero": 3}),
+        "tp": (TINY, {}, {"dp": 2, "tp": 2, "zero": 1}),
+        "tp-zero3": (TINY, {}, {"dp": 2, "tp": 2, "zero": 3}),
+        "cp": (TINY, {}, {"cp": 2, "cp_kind": "all-to-all", "zero": 2}),
+        "ep": (TINY_EXPERTS, {}, {"dp": 2, "ep": 2, "zero": 2}),
+        "pp": (TINY, {}, {"dp": 2, "pp": 2, "zero": 1, "split": "3/1", "recompute": "full", "overlap_grads": False}),
+    },
+    "accelerate": {
+        "ddp": (TINY, {}, {"dp": 2, "recompute": "full", "bucket_mib": 1}),
+        "ddp-lora": (TINY, {"adapter": "lora"}, {"dp": 2}),
+        "ddp-frozen-adafactor": (TINY, {"frozen_layers": 2, "optimizer": "adafactor"}, {"dp": 2}),
+        "tp": (TINY, {}, {"tp": 2, "recompute": "full"}),
+    },
+}
+
+
+@cache
+def shortened(name, layers):
+    """Few enough blocks that a trainer builds the model quickly."""
+    config = load_model(name).config
+    key = next((key for key in ("num_hidden_layers", "n_layer") if key in config), None)
+    config = {each: value for each, value in config.items() if each != "layer_types"}
+    return model_from_config(config | {key: layers}, name, name) if key else load_model(name)
+
+
+@cache
+def cluster_of(name, devices):
+    return load_cluster(name, nodes=max(1, devices // 8), devices_per_node=min(devices, 8), in_network_groups=8)
+
+
+def draw_layout(rng, target, model):
+    def degree(*others):
+        return rng.choice((1, *others))
+
+    tp, pp, cp, dp = degree(1, 2, 8), degree(1, 2, 4), degree(1, 1, 2), degree(2, 4, 8)
+    ep, etp = (degree(2, 4, 8), degree(tp)) if model.experts else (1, 1)
+    keys = {key: rng.choice(target.values(key)) for key in target.offers if key == "zero" or rng.random() < 0.55}
+    idle = ["sequence_parallel", "overlap_tp"] * (tp == 1) + ["cp_kind"] * (cp == 1)
+    idle += ["schedule", "rank_order"] * (pp == 1) + ["overlap_experts", "dispatcher"] * (ep == 1)
+    keys = {key: value for key, value in keys.items() if key not in idle + ["in_network"] * (dp * tp * cp <= 8)}
+    if keys.get("schedule") in ("interleaved", "zero-bubble"):
+        keys["virtual_stages"] = 2
+    if target.per_layer == "leading" and keys.get("recompute") == "full" and rng.random() < 0.5:
+        keys |= {"recompute": "mixed", "recompute_layers": 1}
+    if keys.get("offload") == "activations":
+        keys["offload_layers"] = 3
+    if keys.get("zero"):
+        keys["shard_size"] = dp * cp // rng.choice((1, 1, 2 if dp > 2 else 1))
+    keys |= rng.choice(({}, {}, {}, {"bucket_mib": 64}, {"all_reduce": "tree", "all_gather": "ring"}))
+    layout = Layout(dp=dp, tp=tp, pp=pp, cp=cp, ep=ep, etp=etp, micro_batch=degree(2), **keys)
+    if layout.chunks > model.blocks or (dp * cp * tp) % (ep * etp) or (model.experts or ep) % ep:
+        return None
+    cuts = sorted(rng.sample(range(model.blocks + 1), layout.chunks - 1))  # the end chunks may be empty
+    return replace(
+        layout, split=split_text([stop - start for start, stop in pairwise([0, *cuts, model.blocks])], layout)
+    )
+
+
+def seeded_cases(name, count):
+    """Each accepted model in turn, with a drawn job and layout."""
+    target, rng, found, turn = TARGETS[name], random.Random(name), 0, 0
+    while found < count:
+        model, turn = shortened(MODELS[turn % len(MODELS)], rng.choice((8, 10))), turn + 1
+        keys = {"precision": "bf16", "seq_len": model.default_seq_len} | rng.choice(JOBS)
+        if any(target.job_objections(model, cluster_of("dgx-h100", 8), Job(**keys))):
+            keys = {"precision": "bf16", "seq_len": model.default_seq_len}
+        if any(target.job_objections(model, cluster_of("dgx-h100", 8), Job(**keys))):
+            continue
+        for _ in range(2000):
+            if not (layout := draw_layout(rng, target, model)):
+                continue
+            job = Job(**keys, global_batch=layout.dp * layout.micro_batch * rng.choice((2, 4, 6, 8)))
+            case = Case(model, cluster_of(rng.choice(("dgx-h100", "dgx-b200")), layout.devices), job, layout)
+            if objections(target, case) or nccl.objections(case):
+                continue
+            if not assignment_objections(target, case, assignment := implied_assignment(model, layout)):
+                found += 1
+                yield case, assignment
+                break
+
+
+def write_export(name, case, assignment, folder):
+    folder.mkdir(parents=True)
+    for file, text in launch_files(TARGETS[name], case, assignment).files.items():
+        (folder / file).write_text(text)
+
+
+def fill_settings(folder, values):
+    path = folder / "settings.sh"
+    line = re.compile(r"^export (\w+)=''$", re.MULTILINE)
+    path.write_text(line.sub(lambda name: f"export {name[1]}={shlex.quote(values.get(name[1], ''))}", path.read_text()))
+
+
+def launch(folder, *arguments, script="launch.sh", **variables):
+    """Run an exported script. Returns the finished process, with the `arguments` and `environment` of torchrun."""
+    (tools := folder / "bin").mkdir(exist_ok=True)
+    (tools / "torchrun").write_text(RECORDER)
+    (tools / "torchrun").chmod(0o755)
+    given = {"PATH": f"{tools}:{os.defpath}", "RECORD": str(tools / "call"), **variables}
+    done = subprocess.run(["bash", folder / script, *arguments], env=given, capture_output=True, text=True, cwd=tools)
+    if done.returncode == 0:
+        done.arguments = (tools / "call.arguments").read_text().split("\0")[:-1]
+        pairs = (pair.split("=", 1) for pair in (tools / "call.environment").read_text().split("\0")[:-1])
+        done.environment = {name: value for name, value in pairs if name not in {*given, "PWD", "SHLVL", "_"}}
+    return done
+
+
+def prepare(name, case, assignment, folder, settings):
+    """An export, with case.json: what the plan says, and what the launcher really passed."""
+    write_export(name, case, assignment, folder)
+    fill_settings(folder, SETTINGS | settings)
+    done = launch(folder, NODE_RANK="0", MASTER_ADDR="127.0.0.1")
+    assert done.returncode == 0, done.stderr
+    record = {
+        "model": case.model.config,
+        "parameters": case.model.parameters,
+        "job": case.job.model_dump(),
+        "layout": asdict(case.layout),
+        "blocks": assignment.blocks,
+        "architecture": case.cluster.device.architecture,
+        "launcher": done.arguments[:10],
+        "arguments": done.arguments[10:],
+        "environment": done.environment,
+    }
+    (folder / "case.json").write_text(json.dumps(record, indent=1))
+
+
+def main(name, count, root):
+    for number, (case, assignment) in enumerate(seeded_cases(name, count)):
+        prepare(name, case, assignment, root / "seeded" / f"{number:03}-{case.model.name}", {})
+    for title, (config, job_keys, keys) in STEPS.get(name, {}).items():
+        model, folder = model_from_config(config, "tiny", "tiny"), root / "steps" / title
+        layout = Layout(
+            micro_batch=2, shard_size=keys.get("dp", 1) * keys.get("cp", 1) if "zero" in keys else 1, **keys
+        )
+        job = Job(**{"seq_len": 16, "global_batch": 8, "precision": "bf16"} | job_keys)
+        case = Case(model, cluster_of("dgx-h100", layout.devices), job, layout)
+        assert not objections(TARGETS[name], case), title
+        script = EXAMPLES / ("train_pipeline.py" if layout.pp > 1 else "train.py")
+        paths = {"TRAIN_SCRIPT": script, "MODEL": folder / "model", "OUTPUT_DIR": folder / "output"}
+        prepare(name, case, implied_assignment(model, layout), folder, {key: str(path) for key, path in paths.items()})
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]), Path(sys.argv[3]).resolve())

@@ -1,0 +1,87 @@
+"""Real training steps of a tiny model on gloo, through the example scripts and the exported code."""
+
+import json
+import multiprocessing.connection
+import os
+import runpy
+import socket
+import sys
+
+import torch
+import transformers
+from checking import same
+
+TOLERANCE = {"fp32": 1e-4, "bf16": 0.02}  # of a loss near 5
+TIMEOUT_S = 120
+
+
+def make_model(case):
+    """Save the tiny model, and return its losses over two steps of AdamW in one process."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(**case.model, initializer_range=0.1)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    model.save_pretrained(os.environ["MODEL"])
+    shape = (case.job.global_batch, case.job.seq_len)
+    tokens = torch.randint(config.vocab_size, shape, generator=torch.Generator().manual_seed(0))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=float(os.environ["LEARNING_RATE"]), weight_decay=0)
+    (first := model(tokens, labels=tokens).loss).backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+    optimizer.step()
+    (case.folder / "reference.json").write_text(json.dumps([first.item(), model(tokens, labels=tokens).loss.item()]))
+
+
+def run_rank(case, rank, port):
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": case.devices, "LOCAL_WORLD_SIZE": case.devices}
+    os.environ.update({name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+    log = os.open(case.folder / f"rank{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(log, stream.fileno())
+    script = runpy.run_path(case.arguments[0], run_name="__main__")
+    if case.layout.pp > 1:
+        module = script["engine"].module
+        blocks = sum(type(layer).__name__ == "Block" for layer in module.forward_funcs)
+        same(blocks, case.blocks[module.stage_id], "this rank's blocks")
+        same(module.activation_checkpoint_interval, int(case.layout.recompute == "full"), "recomputation")
+        losses = script["losses"]
+    else:
+        trainer = script["trainer"]
+        same(trainer.get_total_train_batch_size(trainer.args), case.job.global_batch, "the global batch")
+        same(trainer.state.epoch, 3, "passes over the one batch")
+        trained = [name for name, weight in trainer.model.named_parameters() if weight.requires_grad]
+        same({"lora_" in name for name in trained}, {case.job.adapter == "lora"}, "whether just adapters are trained")
+        first = min(int(name.partition("layers.")[2].partition(".")[0]) for name in trained if "layers." in name)
+        same(first, case.job.frozen_layers, "the first block that is trained")
+        losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    if rank == 0:
+        (case.folder / "losses.json").write_text(json.dumps(losses))
+
+
+def in_processes(case, calls):
+    """Forked, so that the libraries are imported once for all cases."""
+    processes = [multiprocessing.get_context("fork").Process(target=call, args=arguments) for call, *arguments in calls]
+    for process in processes:
+        process.start()
+    running = list(processes)
+    while running and not any(process.exitcode for process in processes):
+        if not multiprocessing.connection.wait([process.sentinel for process in running], TIMEOUT_S):
+            break
+        running = [process for process in running if process.is_alive()]
+    for process in running:
+        process.kill()
+    logs = "".join(path.read_text()[-1500:] for path in sorted(case.folder.glob("rank*.log")))
+    assert all(process.exitcode == 0 for process in processes), f"a rank failed or hung:\n{logs}"
+
+
+def take_steps(case):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = str(probe.getsockname()[1])
+    in_processes(case, [(make_model, case)])
+    in_processes(case, [(run_rank, case, rank, port) for rank in range(case.devices)])
+    losses, reference = (json.loads((case.folder / name).read_text()) for name in ("losses.json", "reference.json"))
+    print(f"  {case.folder.name}: losses {[round(loss, 3) for loss in losses]}", flush=True)
+    assert len(losses) == 3 and losses[2] < losses[0], f"the loss does not fall: {losses}"
+    if case.layout.pp == 1:  # a pipeline starts from its own random weights
+        whole = (case.job.optimizer, case.job.adapter, case.job.frozen_layers) == ("adamw", "none", 0)
+        for step in range(2 if whole else 1):
+            assert abs(losses[step] - reference[step]) < TOLERANCE[case.job.precision], f"one process has {reference}"
