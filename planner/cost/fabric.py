@@ -22,6 +22,7 @@ class Cut(NamedTuple):
     fewest: int  # members of one group in a block that it touches
     most: int
     crossing: int  # groups that leave one block
+    pairs: int  # of members, one in a block and one outside it, over all those groups
 
 
 def merged(axes: Axes) -> Axes:
@@ -60,6 +61,12 @@ def _sampled(blocks: Blocks, slab: int, devices: int) -> Iterator[tuple[int, int
         yield start, min(end, devices)
 
 
+def _pairs(ranks: int, piece: int, groups: int) -> int:
+    """With one end in a piece of a slab, which so many groups share as evenly as they can."""
+    members, fuller = divmod(piece, groups)
+    return (groups - fuller) * members * (ranks - members) + fuller * (members + 1) * (ranks - members - 1)
+
+
 def cut_of(axes: Axes, blocks: Blocks, devices: int) -> Cut | None:
     """None if no group crosses a boundary. Interleaved siblings fill a slab of ranks, and slabs fill the cluster."""
     slab, siblings = math.prod(axes[-1]), _between(axes)
@@ -76,6 +83,7 @@ def cut_of(axes: Axes, blocks: Blocks, devices: int) -> Cut | None:
         fewest=min(max(1, piece // _below(siblings, piece)) for piece in lengths),
         most=_below(axes, longest),
         crossing=max(sum(_below(siblings, min(piece, slab - piece)) for piece in shape) for shape in shapes),
+        pairs=max(sum(_pairs(ranks, piece, _below(siblings, piece)) for piece in shape) for shape in shapes),
     )
 
 

@@ -25,7 +25,8 @@ def link_loads(span: Span, op: str, size_bytes: float, algorithm: str = "default
     links = links_of(span, curve.protocol, constants)
     path = ALGORITHMS[curve.algorithm].path(span, op, links, constants)
     assert path  # the curve came from it
-    nics = Tier("node", span.nodes, span.local, span.siblings, span.network_bytes_s, span.network_bytes_s, 0)
+    rate = span.network_bytes_s
+    nics = Tier("node", span.nodes, span.local, span.siblings, span.pairs, rate, rate, 0)
     wire_bytes = size_bytes / links.payload
     return [
         Load(

@@ -139,7 +139,7 @@ def in_network(span: Span, op: str, links: Links, constants: Constants) -> Path 
 
 
 def _pair_bytes(span: Span, tier: Tier) -> float:
-    return tier.inside * (span.ranks - tier.inside) / span.ranks * tier.bytes_s / tier.spread_bytes_s
+    return tier.pairs / span.ranks * tier.bytes_s / tier.spread_bytes_s
 
 
 def _exchange(span: Span, links: Links, constants: Constants, forwarded: bool) -> tuple[float, float]:
@@ -148,7 +148,7 @@ def _exchange(span: Span, links: Links, constants: Constants, forwarded: bool) -
     intra = ((g - 1) / g if forwarded else (g - 1) / n) * links.intra_s_per_byte / constants["send_efficiency"]
     if span.intra in PCIE:  # half of a socket's traffic crosses to the other over a link like a device's
         intra *= max(1.0, g / 4)
-    return intra, g * (n - g) / n * links.network_s_per_byte / constants["network_send_efficiency"]
+    return intra, span.pairs / n * links.network_s_per_byte / constants["network_send_efficiency"]
 
 
 def _peers_s(local: int, remote: int, constants: Constants) -> float:

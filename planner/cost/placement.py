@@ -27,6 +27,7 @@ class Tier(NamedTuple):
     blocks: int  # leaves, pods or sites that the group touches
     inside: int  # its members in one of them
     siblings: int  # the groups that share that block's uplinks
+    pairs: float  # of its members with one end in that block, as the mean over those groups
     bytes_s: float  # its share of one block's uplinks, for the few large flows of a ring or a tree
     spread_bytes_s: float  # the same for an all-to-all, whose many flows collide less
     latency_s: float
@@ -45,6 +46,7 @@ class Span(NamedTuple):
     network_bytes_s: float = math.inf  # the group's share of one node's NICs
     nics: float = 0  # that share, in NICs
     siblings: int = 0  # the groups that share them
+    pairs: float = 0  # of members that an all-to-all joins through that share
     network_scales: tuple[float, float] = (1.0, 1.0)
     shared_nics: bool = False  # a node has fewer NICs than devices
     rails: str = ""  # optimised or only, if this group's traffic must change rails inside a node
@@ -114,14 +116,14 @@ def _nic_bytes_s(cluster: Cluster, node: _Node, devices: int) -> float:
     return min(nearest * node.nic_bytes_s, devices * node.device.host_gb_s * 1e9)
 
 
-def _tier(cluster: Cluster, level: Level, cut: Cut, nics: float, ranks: int) -> Tier:
+def _tier(cluster: Cluster, level: Level, cut: Cut, nics: float) -> Tier:
     even = level.uplink_gbps * GBPS / cut.crossing
-    if not cluster.hashed or level.name == "site":
-        return Tier(level.name, cut.blocks, cut.most, cut.crossing, even, even, level.latency_s)
-    links, flows = level.uplink_gbps / cluster.nic_gbps, cut.crossing * max(1.0, nics) * FLOWS_PER_NIC
-    pairs = cut.crossing * cut.most * max(1, ranks - cut.most) * FLOWS_PER_NIC
-    few, many = (even * ecmp_share(count, links, cut.blocks) for count in (flows, max(flows, pairs)))
-    return Tier(level.name, cut.blocks, cut.most, cut.crossing, few, many, level.latency_s)
+    few = many = even
+    if cluster.hashed and level.name != "site":
+        links, rings = level.uplink_gbps / cluster.nic_gbps, cut.crossing * max(1.0, nics)
+        counts = (rings, max(rings, cut.pairs))
+        few, many = (even * ecmp_share(count * FLOWS_PER_NIC, links, cut.blocks) for count in counts)
+    return Tier(level.name, cut.blocks, cut.most, cut.crossing, cut.pairs / cut.crossing, few, many, level.latency_s)
 
 
 def _within(cluster: Cluster, kinds: tuple[_Node, ...], ranks: int, local: int, stride: int) -> Span:
@@ -132,13 +134,16 @@ def _within(cluster: Cluster, kinds: tuple[_Node, ...], ranks: int, local: int, 
     return Span(ranks, 1, local, device.architecture, device.sms, kind, rate, scales)
 
 
-def _across(cluster: Cluster, kinds: tuple[_Node, ...], inside: Span, cut: Cut, cuts: list[tuple[Level, Cut]]) -> Span:
-    block = domains(cluster).size
+def _across(
+    cluster: Cluster, kinds: tuple[_Node, ...], inside: Span, senders: int, cut: Cut, cuts: list[tuple[Level, Cut]]
+) -> Span:
+    """A group gets its part of the NICs of a node's `senders`, or only its own members' if those are fewer."""
 
     def share(node: _Node) -> float:
-        return min(_nic_bytes_s(cluster, node, block) / cut.crossing, _nic_bytes_s(cluster, node, cut.fewest))
+        return min(_nic_bytes_s(cluster, node, senders) / cut.crossing, _nic_bytes_s(cluster, node, cut.fewest))
 
     slowest = min(kinds, key=share)
+    loads = ((cut.pairs, senders), (cut.fewest * (inside.ranks - cut.fewest), cut.fewest))
     nics = share(slowest) / slowest.nic_bytes_s
     return inside._replace(
         nodes=cut.blocks,
@@ -147,8 +152,9 @@ def _across(cluster: Cluster, kinds: tuple[_Node, ...], inside: Span, cut: Cut, 
         network_scales=(cluster.calibration.network_scale, cluster.calibration.network_latency_scale),
         nics=nics,
         siblings=cut.crossing,
+        pairs=max(pairs * share(slowest) / _nic_bytes_s(cluster, slowest, devices) for pairs, devices in loads),
         shared_nics=slowest.nics < cluster.installed,
-        tiers=tuple(_tier(cluster, level, each, nics, inside.ranks) for level, each in cuts),
+        tiers=tuple(_tier(cluster, level, each, nics) for level, each in cuts),
     )
 
 
@@ -190,7 +196,7 @@ def _span_on(cluster: Cluster, axes: Axes, kinds: tuple[_Node, ...] | None) -> S
     if not (cut := cut_of(axes, domains(cluster), cluster.devices)):
         return _within(cluster, kinds, ranks, ranks, slab // ranks if len(axes) > 1 else stride)
     cuts = [(level, each) for level in levels(cluster) if (each := cut_of(axes, level.blocks, cluster.devices))]
-    span = _across(cluster, kinds, _within(cluster, kinds, ranks, cut.most, stride), cut, cuts)
+    span = _across(cluster, kinds, _within(cluster, kinds, ranks, cut.most, stride), domains(cluster).size, cut, cuts)
     width = cluster.devices_per_node
     span = _on_rails(cluster, span, all(step % width == 0 or width % step == 0 for _, step in axes))
     return span._replace(switch_share=_switch_share(cluster, span, cuts))
@@ -211,9 +217,9 @@ def send_span(cluster: Cluster, source_rank: int, stride: int, period: int = 0) 
     if not (senders := max(senders_out(each, stride, domains(cluster)) for each in sources)):
         return _within(cluster, kinds, 2, 2, stride)
     cuts = [
-        (level, Cut(2, 1, 1, leaving))
+        (level, Cut(2, 1, 1, leaving, leaving))
         for level in levels(cluster)
         if (leaving := max(senders_out(each, stride, level.blocks) for each in sources))
     ]
-    span = _across(cluster, kinds, _within(cluster, kinds, 2, 1, 1), Cut(2, 1, 1, senders), cuts)
+    span = _across(cluster, kinds, _within(cluster, kinds, 2, 1, 1), senders, Cut(2, 1, 1, senders, senders), cuts)
     return _on_rails(cluster, span, stride % cluster.devices_per_node == 0)
