@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -28,19 +28,26 @@ def command(
     allow: options.Allow = None,
     tokens: options.Tokens = None,
     runs: Annotated[Path | None, Option("--runs", metavar="FILE", help="Price recorded runs, one per line.")] = None,
+    from_: Annotated[
+        Path | None,
+        Option("--from", metavar="FILE", help="Your Megatron script or log, DeepSpeed JSON or Accelerate YAML."),
+    ] = None,
     output: options.Output = None,
     as_json: options.Json = False,
 ) -> None:
-    """Price one layout, given by --fix or by a saved plan."""
+    """Price one layout, given by --fix, by a saved plan or by your own launch script or config."""
     named = {
         "nodes": nodes, "devices_per_node": devices_per_node, "hosts": hosts, "seq_len": seq_len,
         "global_batch": global_batch,
         "batch_tokens": batch_tokens, "precision": precision, "target": target, "allow": allow, "tokens": tokens,
     }  # fmt: skip
     if runs:
-        if any((model, set_, fix, output, *named.values())):
+        if any((model, set_, fix, from_, output, *named.values())):
             raise PlannerError("bad_usage", "--runs takes its inputs from the file.", "Keep only --cluster and --json.")
         _price_runs(runs, cluster, as_json)
+        return
+    if from_:
+        _price_job(from_, model, cluster, flags.settings_from(set_, fix, **named), output, as_json)
         return
     if model is None:
         raise PlannerError(
@@ -49,6 +56,14 @@ def command(
     from planner.workflows.estimate import estimate_plan
 
     flags.emit(estimate_plan(flags.inputs_from(model, cluster, set_, fix, **named)), output, as_json)
+
+
+def _price_job(
+    path: Path, model: str | None, cluster: str | None, settings: dict[str, Any], output: Path | None, as_json: bool
+) -> None:
+    from planner.workflows.imported import estimate_from
+
+    flags.emit(estimate_from(path, model, cluster, settings), output, as_json)
 
 
 def _price_runs(path: Path, cluster: str | None, as_json: bool) -> None:

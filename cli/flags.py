@@ -53,6 +53,11 @@ def emit(plan: Plan, output: Path | None, as_json: bool) -> None:
     if as_json:
         print(plan_json(plan, output.parent if output else Path()), end="")
         return
+    if plan.imported:
+        from planner.report.imported import show_imported
+
+        show_imported(plan, output, sys.argv[1:])
+        return
     from planner.report.plan import show_next, show_plan
 
     show_plan(plan)

@@ -88,6 +88,25 @@ class Advice(Record):
     samples_per_s: float
 
 
+class Change(Record):
+    """A flag, config key or variable of the trainer. A flag that takes no value has an empty one."""
+
+    setting: str
+    yours: str | None = Field(description="null if it is to be added")
+    recommended: str | None = Field(description="null if it is to be removed")
+
+
+class Imported(Record):
+    """What `estimate --from` could not use, and how the job compares."""
+
+    file: str
+    unresolved: list[str] = Field(description="variables, and settings left to 'auto'")
+    unused: list[str] = Field(description="settings that may bear on time or memory, and were not priced")
+    recommended: Alternative | None = None
+    speedup: float | None = None
+    changes: list[Change] = []
+
+
 class Plan(Record):
     format: Literal[1] = 1
     planner_version: str
@@ -103,4 +122,5 @@ class Plan(Record):
     search: Search | None = Field(None, description="null for an estimate")
     alternatives: list[Alternative] = []
     advice: list[Advice] = []
+    imported: Imported | None = Field(None, description="null unless it was read with `estimate --from`")
     notes: list[str] = []

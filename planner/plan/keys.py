@@ -30,14 +30,19 @@ def count_of(value: Any, name: str, base: int) -> int:
     return round(count)
 
 
+def layout_key(typed: str) -> str:
+    key = typed.strip().lower().removeprefix("layout.").replace("-", "_")
+    if key not in LAYOUT_KEYS:
+        remedy = suggest(key, LAYOUT_KEYS, "Inputs go after --set; see `planner list keys`.")
+        raise PlannerError("unknown_key", f"--fix: there is no layout key '{typed}'.", remedy)
+    return key
+
+
 def pinned(fix: Mapping[str, Any]) -> dict[str, Choice | list[Choice]]:
     """Checked layout keys, each with a value or a list of several."""
     result: dict[str, Choice | list[Choice]] = {}
     for typed, given in fix.items():
-        key = typed.strip().lower().removeprefix("layout.").replace("-", "_")
-        if key not in LAYOUT_KEYS:
-            remedy = suggest(key, LAYOUT_KEYS, "Inputs go after --set; see `planner list keys`.")
-            raise PlannerError("unknown_key", f"--fix: there is no layout key '{typed}'.", remedy)
+        key = layout_key(typed)
         listed = given.strip("[]").split(",") if isinstance(given, str) else given
         values = list(
             dict.fromkeys(_value(key, each) for each in (listed if isinstance(listed, list | tuple) else [listed]))

@@ -20,10 +20,14 @@ class LaunchFiles:
     notes: list[str]
 
 
+def exporter_of(target: Target) -> Exporter:
+    exporter: Exporter = import_module(f"planner.targets.{target.name}_export").export
+    return exporter
+
+
 def launch_files(target: Target, case: Case, assignment: Assignment, *, only_nccl: bool = False) -> LaunchFiles:
     """Everything for a layout that the target has no objection to. `only_nccl` is for the user's own training code."""
-    exporter: Exporter = import_module(f"planner.targets.{target.name}_export").export
-    export = exporter(case, assignment)
+    export = exporter_of(target)(case, assignment)
     environment: dict[str, str | Beside | None] = {**nccl.environment(case), **export.environment}
     if target.name == "megatron" and not only_nccl and case.layout.in_network != "none":
         del environment["NCCL_COLLNET_ENABLE"]  # Megatron sets it for the one group that is to have it

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from math import prod
 from pathlib import Path
 
 from planner.errors import PlannerError
@@ -53,7 +54,6 @@ def read_deepspeed(path: Path, reading: Reading) -> None:
         if (partition := str(config.get("pipeline.partition"))).startswith(SPLIT_PREFIX):
             layout["split"] = partition.removeprefix(SPLIT_PREFIX)
         del layout["tp"]  # the layers' own business: it follows from the devices, if the batch gives dp
-        reading.devices = None
     reading.unresolved += [name for name in config.values if config.is_open(name) and "params." not in name]
     reading.unused += config.unused(_HARMLESS_IN_DEEPSPEED)
 
@@ -90,7 +90,7 @@ def _read_batch(config: Settings, reading: Reading) -> None:
             remedy = f"DeepSpeed needs a multiple of the micro-batch times the accumulation steps, {micro * steps}."
             config.refuse("train_batch_size", remedy)
         layout["dp"] = total // (micro * steps)
-        reading.devices = reading.devices or int(layout["dp"]) * int(layout["tp"]) * int(layout["cp"])
+        reading.devices = reading.devices or prod(int(layout[key]) for key in ("dp", "tp", "pp", "cp"))
 
 
 def read_accelerate(path: Path, reading: Reading) -> None:

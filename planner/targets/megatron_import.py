@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shlex
 
 from planner.errors import PlannerError
 from planner.model.graph import MAX_LAYERS
@@ -31,6 +32,12 @@ _NEEDS = {key: (name,) for key, name in _SIZES.items()} | {
     "recompute": ("recompute_granularity", "recompute_method", "recompute_num_layers"),
     "zero": ("data_parallel_sharding_strategy",),
 }
+_STAGE_FLAGS = (
+    *_NEEDS["virtual_stages"],
+    *_NEEDS["split"],
+    "account_for_embedding_in_pipeline_split",
+    "account_for_loss_in_pipeline_split",
+)
 _HARMLESS = re.compile(
     r"^(lr|min_lr|adam|weight_decay|clip_grad|init_|seed|train_(iters|samples)|eval_|log_|save|load|no_(save|load)|"
     r"ckpt|dist_ckpt|auto_detect|finetune|exit_|tensorboard|wandb|data_(path|cache|impl)|split$|mock_data|num_workers|"
@@ -111,6 +118,9 @@ def _read_model_parallelism(flags: Settings, reading: Reading) -> None:
 
 def _read_pipeline(flags: Settings, reading: Reading) -> None:
     pp, layers = int(reading.layout["pp"]), flags.optional("num_layers")
+    for name in filter(flags.get, _STAGE_FLAGS):
+        if (value := str(flags.get(name))) != "False":
+            reading.stage_flags[f"--{name.replace('_', '-')}"] = "" if value == "True" else shlex.quote(value)
     if {"pp", "split", "virtual_stages"} & reading.open_keys.keys():
         return
     ends = [flags.optional(f"decoder_{end}_pipeline_num_layers") for end in ("first", "last")]

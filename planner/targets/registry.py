@@ -87,14 +87,17 @@ def strategies_by_chunk(case: Case, assignment: Assignment) -> list[list[Strateg
 
 def _strategies_vary(target: Target, layout: Layout, chunks: list[list[Strategy]]) -> Iterator[str]:
     blocks = [strategy for chunk in chunks for strategy in chunk]
-    if len({strategy.reshard for strategy in blocks}) > 1:
-        yield f"{target.name} has one setting for resharding, but the plan reshards only some blocks."
+    if any(strategy.reshard != (layout.zero == 3) for strategy in blocks):
+        yield (
+            f"{target.name} reshards every block at zero=3 and none below, but the plan's blocks differ from that. "
+            "Use the pytorch target."
+        )
     recomputed = layout.recompute_layers if target.per_layer == "leading" else 0
     for chunk in chunks:
         stated = ["full" if place < recomputed else "none" for place in range(len(chunk))]
         if [strategy.recompute for strategy in chunk] != (stated if recomputed else [layout.recompute] * len(chunk)):
             scope = "all blocks alike" + (", or the first N of every chunk" if target.per_layer == "leading" else "")
-            yield f"{target.name} recomputes {scope}, but the plan's recomputation differs from block to block."
+            yield f"{target.name} recomputes {scope}, but the plan's blocks differ from that. Use the pytorch target."
             break
     if [strategy.offload for strategy in blocks] != [place < layout.offload_layers for place in range(len(blocks))]:
         yield f"{target.name} offloads the activations of the first N blocks, never of all. Set offload_layers to N."

@@ -26,7 +26,7 @@ from planner.workflows.plans import plan_of, pricing_for
 # A trainer's usual value of these may be refused in some layouts, and then the next is taken.
 _FLEXIBLE = ("zero", "sequence_parallel", "cp_kind", "schedule", "overlap_grads", "loss")
 # The keys of a saved layout that no longer hold when one of the others is changed.
-_FOLLOWERS = {
+FOLLOWERS = {
     "dp": ("shard_size", "in_network"),
     "tp": ("etp", "sequence_parallel", "overlap_tp"),
     "pp": ("split", "virtual_stages", "schedule"),
@@ -180,7 +180,7 @@ def _carried_over(inputs: Inputs, saved: Plan) -> dict[str, Any]:
     if moved & {"tp", "pp", "cp"} or not _same_ranks(inputs, saved):
         keys.pop("dp", None)
         moved.add("dp")
-    for key in (follower for leader in moved for follower in _FOLLOWERS.get(leader, ())):
+    for key in (follower for leader in moved for follower in FOLLOWERS.get(leader, ())):
         keys.pop(key, None)
     return keys | new
 

@@ -18,7 +18,7 @@ from planner.model.graph import Model
 from planner.model.record import model_of
 from planner.plan.document import Plan
 from planner.plan.job import Job
-from planner.plan.keys import LAYOUT_KEYS, count_of, pinned
+from planner.plan.keys import LAYOUT_KEYS, count_of, layout_key, pinned
 from planner.plan.store import is_plan, load_plan
 from planner.targets.registry import TARGETS
 from planner.workflows.profile import resolve_model
@@ -143,7 +143,9 @@ def _changed_job(job: Job, keys: dict[str, Any], model: Model) -> Job:
     fix = {key.removeprefix("fix."): keys.pop(key) for key in list(keys) if key.startswith("fix.")}
     if not isinstance(listed := keys.pop("fix", {}), Mapping):
         raise PlannerError("bad_value", f"job.fix is '{listed}'.", "Pin each key with --fix KEY=VALUE.")
-    return validate(Job, job.model_dump() | keys | {"fix": pinned(job.fix | pinned({**fix, **listed}))}, "job")
+    freed = {layout_key(key) for key, value in {**fix, **listed}.items() if str(value).strip().lower() == "any"}
+    fix = {key: value for key, value in {**job.fix, **fix, **listed}.items() if layout_key(key) not in freed}
+    return validate(Job, job.model_dump() | keys | {"fix": pinned(fix)}, "job")
 
 
 def _sequences_in(batch_tokens: int, seq_len: int | None) -> int:
