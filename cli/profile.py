@@ -19,11 +19,12 @@ def command(
     import shlex
 
     from planner.files import to_json, write_text
+    from planner.plan.keys import count_of
     from planner.report import text
     from planner.report.profile import show
-    from planner.workflows.profile import profile, sequence_length
+    from planner.workflows.profile import profile
 
-    length = None if seq_len is None else sequence_length(seq_len)
+    length = None if seq_len is None else count_of(seq_len, "--seq-len", 1024)
     with text.progress("Measuring layers" if measure else "Reading the model") as progress:
         profiled = profile(model, seq_len=length, from_code=from_code, measure=measure, progress=progress)
     for warning in profiled.warnings:

@@ -36,6 +36,18 @@ def is_factory(spec: str | Path) -> bool:
     return re.search(r"\.py(:[^/\\]*)?$", str(spec).strip()) is not None
 
 
+def factory_of(model: Model) -> str | None:
+    """The `file.py:factory` of a traced model, from here: a plan or a profile may be read from another folder."""
+    if not model.factory:
+        return None
+    typed, _, name = model.factory.rpartition(":")
+    source = Path(model.source.path if model.source else typed)
+    places = (
+        [source] if source.suffix == ".py" else [Path(typed), source.parent / typed, source.parent / Path(typed).name]
+    )
+    return f"{next((each for each in places if each.is_file()), places[0]).as_posix()}:{name}"
+
+
 def load_model(spec: str | Path) -> Model:
     """Read a model without running any code. `planner.workflows.profile.resolve_model` also traces factories."""
     found = find_document(spec)

@@ -10,41 +10,41 @@ from planner.model.graph import Model
 from planner.model.keys import Keys
 
 HEAD_DIM = 16
-VOCABULARY = 256
+VOCABULARY_ROWS = 16  # times a head's width
 EXPERTS = 4
 RESNET_WIDTH = 16
 
 
-def shrunken(model: Model, tp: int) -> Model | None:
-    """With heads that `tp` divides. None if no config reader knows the model."""
-    config = dict(model.config or {})
+def shrunken(model: Model, tp: int, shards: int = 1) -> Model | None:
+    """With heads that `tp` divides, and widths that `shards` does. None if no config reader knows the model."""
+    config, odd = dict(model.config or {}), shards // (shards & -shards)
     if config.get("model_type") == "resnet":
-        widths = [RESNET_WIDTH * (stage + 1) for stage in range(len(config.get("depths") or range(4)))]
-        config |= {"hidden_sizes": widths, "embedding_size": RESNET_WIDTH, "image_size": 32}
+        widths = [RESNET_WIDTH * odd * (stage + 1) for stage in range(len(config.get("depths") or range(4)))]
+        config |= {"hidden_sizes": widths, "embedding_size": RESNET_WIDTH * odd, "image_size": 32}
     elif shape := architecture_of(model):
         if shape.family == "gemma3":
             config = (config.get("text_config") or {}) | {"model_type": "gemma3_text"}
         heads = 2 * max(tp, 2)
         kv_heads = heads if shape.kv_heads == shape.heads else min(heads // 2, shape.kv_heads)
-        config = _with_sizes(config, _sizes(heads, kv_heads, shape.image.patch if shape.image else 0))
+        config = _with_sizes(config, _sizes(heads, kv_heads, HEAD_DIM * odd, shape.image.patch if shape.image else 0))
     else:
         return None
     small = model_from_config(config, model.name, model.name)
-    return small if small.blocks == model.blocks else None
+    return small if [x.role for x in small.layers] == [x.role for x in model.layers] else None
 
 
-def _sizes(heads: int, kv_heads: int, patch: int) -> dict[str, int]:
-    hidden = heads * HEAD_DIM
+def _sizes(heads: int, kv_heads: int, head_dim: int, patch: int) -> dict[str, int]:
+    hidden = heads * head_dim
     return {
         "hidden_size n_embd n_embed d_model word_embed_proj_dim": hidden,
         "num_attention_heads n_head n_heads num_heads": heads,
         "num_key_value_heads num_kv_heads": kv_heads,
-        "head_dim d_kv qk_nope_head_dim qk_rope_head_dim v_head_dim kv_lora_rank": HEAD_DIM,
+        "head_dim d_kv qk_nope_head_dim qk_rope_head_dim v_head_dim kv_lora_rank": head_dim,
         "intermediate_size n_inner ffn_dim ffn_hidden_size d_ff": 2 * hidden,
         "moe_intermediate_size shared_expert_intermediate_size": hidden,
         "n_routed_experts num_local_experts num_experts": EXPERTS,
         "num_experts_per_tok": 2,
-        "vocab_size": VOCABULARY,
+        "vocab_size": VOCABULARY_ROWS * head_dim,
         "image_size": 4 * patch,
     }
 

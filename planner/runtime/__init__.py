@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from planner.errors import PlannerError
 
 if TYPE_CHECKING:
+    from planner.runtime.examples import example
     from planner.runtime.parallel import Parallel, parallelize
 
-__all__ = ["Parallel", "parallelize"]
+__all__ = ["Parallel", "example", "parallelize"]
 
 
 def require(purpose: str, *packages: str) -> None:
@@ -25,6 +27,4 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'planner.runtime' has no attribute {name!r}")
     require(f"planner.runtime.{name}")
-    from planner.runtime import parallel
-
-    return getattr(parallel, name)
+    return getattr(import_module("planner.runtime.examples" if name == "example" else "planner.runtime.parallel"), name)

@@ -27,7 +27,9 @@ def blocks_of(module: nn.Module, graph: Model) -> list[tuple[str, nn.Module]]:
     known = dict(module.named_modules(remove_duplicate=False))
     for dropped in ("", paths[0].partition(".")[0] + "."):
         tails = [path.removeprefix(dropped) for path in paths]
-        for prefix in sorted((path.removesuffix(tails[0]) for path in known if f".{path}".endswith(f".{tails[0]}")), key=len):
+        for prefix in sorted(
+            (path.removesuffix(tails[0]) for path in known if f".{path}".endswith(f".{tails[0]}")), key=len
+        ):
             if all(prefix + tail in known for tail in tails):
                 return [(prefix + tail, known[prefix + tail]) for tail in tails]
     missing = next(path for path in paths if path not in known)
@@ -57,7 +59,15 @@ def end_parameters(module: nn.Module, graph: Model, blocks: list[nn.Module]) -> 
     def used(role: str) -> list[nn.Parameter]:
         ops = (op for layer in graph.layers if layer.role == role for op in layer.body.ops)
         paths = [f".{op.name}." for op in ops if op.parameters or op.tied_parameters]
-        return _distinct([each for name, each in named if any(f".{name}.".endswith(path) or f".{name}".rpartition(".")[0].endswith(path[:-1]) for path in paths)])
+        return _distinct(
+            [
+                each
+                for name, each in named
+                if any(
+                    f".{name}.".endswith(path) or f".{name}".rpartition(".")[0].endswith(path[:-1]) for path in paths
+                )
+            ]
+        )
 
     first, last = used("input"), used("head")
     placed = {id(each) for each in (*first, *last)}

@@ -59,7 +59,7 @@ class KnownValues(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func.namespace == "prim":
+        if func.namespace == "prim" or not torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
             return func(*args, **kwargs)
         is_known = all(known_value(tensor) is not None for tensor in tensors_in((args, kwargs)))
         if is_known and _NEEDS_VALUES & set(func.tags):

@@ -41,7 +41,10 @@ def materialise(
                 if old is not None and old.device != device:
                     if id(old) not in moved:
                         new = torch.zeros_like(old, device=device) if old.is_meta else old.detach().to(device)
-                        moved[id(old)] = old, nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
+                        moved[id(old)] = (
+                            old,
+                            nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new,
+                        )
                     table[name] = moved[id(old)][1]  # type: ignore[assignment]
     if any(old.is_meta for old, _ in moved.values()):
         with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.no_grad():

@@ -44,7 +44,9 @@ def measure(trace: Trace, progress: Callable[[float], None]) -> Model:
                 progress(len(times) / (len(examples) + 1))
             if len(blocks) < len(model.layers):
                 ends = bench.ends()
-                times |= {x.body: ends[:2] if x.role == "input" else ends[2:] for x in model.layers if x.role != "block"}
+                times |= {
+                    x.body: ends[:2] if x.role == "input" else ends[2:] for x in model.layers if x.role != "block"
+                }
     except Exception as error:
         message = f"{model.name} did not run on {product}: {cause_of(error)}."
         raise PlannerError("unmeasurable", message, "Try a shorter --seq-len, or leave out --measure.") from error
@@ -62,7 +64,9 @@ def _check_memory(model: Model, batch: int, memory_bytes: float, element_bytes: 
         saved = sum(op.rows.at(model.default_seq_len or 0) * (op.saved_bytes or 0) for op in layer.body.ops)
         weights = sum(op.parameters + op.tied_parameters for op in layer.body.ops)
         if (needed := (2 * weights + saved * batch) * element_bytes) > 0.8 * memory_bytes:
-            message = f"Measuring layer {layer.name} needs {needed / 2**30:.0f} GiB; there are {memory_bytes / 2**30:.0f}."
+            message = (
+                f"Measuring layer {layer.name} needs {needed / 2**30:.0f} GiB; there are {memory_bytes / 2**30:.0f}."
+            )
             raise PlannerError("unmeasurable", message, "Try a shorter --seq-len, or a larger device.")
 
 
@@ -97,7 +101,9 @@ class _Bench:
 
     def block(self, block: Call) -> Times:
         args, kwargs = tree_map_only(Tensor, self._real, (block.args, block.kwargs))
-        repeats = 4 if self.device.type == "cuda" else 1  # in a step, a layer's launches run under the last one's kernels
+        repeats = (
+            4 if self.device.type == "cuda" else 1
+        )  # in a step, a layer's launches run under the last one's kernels
 
         def trial() -> Times:
             start = now(self.device)

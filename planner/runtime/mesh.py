@@ -27,10 +27,9 @@ def mesh_of(layout: Layout, device: torch.device) -> Mesh:
     outer = {"pp": layout.pp} | data if layout.rank_order == DEFAULT_RANK_ORDER else data | {"pp": layout.pp}
     axes = outer | {"cp": layout.cp, "tp": layout.tp}
     whole = init_device_mesh(device.type, tuple(axes.values()), mesh_dim_names=tuple(axes))
-    shards = "dp_shards"
-    if layout.cp > 1:
-        whole["dp_shards", "cp"]._flatten(shards := "shards")
-    weights = whole["copies", shards] if data["copies"] > 1 else whole[shards]
+    weights = whole["dp_shards", "cp"]._flatten("shards") if layout.cp > 1 else whole["dp_shards"]
+    if data["copies"] > 1:
+        weights = DeviceMesh._concatenate([whole["copies"], weights])
     data_rank = whole.get_local_rank("copies") * dp_shards + whole.get_local_rank("dp_shards")
     return Mesh(whole, weights, whole.get_local_rank("pp"), data_rank)
 

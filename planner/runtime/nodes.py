@@ -110,13 +110,18 @@ def _losses(recording: Recording) -> Iterator[tuple[OpKind, list[Event]]]:
             yield "loss", events
 
 
+def _is_stack(weight: View) -> bool:
+    """Of several matrices, and not of one that is broadcast over the batch."""
+    tensor = weight.tensor
+    return bool(weight.value.parameter and tensor.dim() == 3 and tensor.stride(0) and len(tensor) > 1)
+
+
 def _mark_experts(nodes: list[Node]) -> None:
     """A matmul by a stack of weights is routed. In its module, rows are dispatched before it and combined after."""
     stacks: dict[Call, list[int]] = {}
     for index, node in enumerate(nodes):
-        if node.kind == "matmul" and (weight := node.operands[1]).value.parameter and weight.tensor.dim() == 3:
-            if weight.tensor.stride(0) and len(weight.tensor) > 1:  # not one matrix, broadcast over the batch
-                stacks.setdefault(node.call, []).append(index)
+        if node.kind == "matmul" and _is_stack(node.operands[1]):
+            stacks.setdefault(node.call, []).append(index)
     for call, indices in stacks.items():
         first, last = nodes[indices[0]], nodes[indices[-1]]
         inside = [node for node in nodes if call.start <= node.events[-1].index < call.end]

@@ -37,6 +37,7 @@ from planner.targets.registry import assignment_objections, objections, target_n
 from planner.targets.target import Case
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_BUFFER_SYNC = "forward_sync_buffers" if torch.__version__ >= "2.13" else "broadcast_buffers"
 Loss = Callable[[Any, Any], Tensor]
 
 
@@ -141,7 +142,10 @@ class Parallel:
         graph, assignment, layout = self._recipe.graph, self._recipe.assignment, self._layout
         paths, blocks = map(list, zip(*blocks_of(model, graph), strict=True))
         starts = [sum(assignment.blocks[:chunk]) for chunk in range(layout.chunks + 1)]
-        owned = {chunk: range(starts[chunk], starts[chunk + 1]) for chunk in range(self._mesh.stage, layout.chunks, layout.pp)}
+        owned = {
+            chunk: range(starts[chunk], starts[chunk + 1])
+            for chunk in range(self._mesh.stage, layout.chunks, layout.pp)
+        }
         inside, seed = {each for block in blocks for each in block.modules()}, torch.initial_seed() % 2**32
         materialise((each for each in model.named_modules() if each[1] not in inside), self.device, initialise, seed)
         first, last = end_parameters(model, graph, blocks)
@@ -182,7 +186,7 @@ class Parallel:
         return DistributedDataParallel(
             model,
             process_group=self.mesh.get_group("copies"),
-            broadcast_buffers=False,
+            **{_BUFFER_SYNC: False},  # type: ignore[arg-type]
             gradient_as_bucket_view=True,
             find_unused_parameters=idle,
             bucket_cap_mb=max(round(self._layout.bucket_mib), 1) if self._layout.bucket_mib else None,
@@ -211,7 +215,9 @@ class Parallel:
         if dtype := self._gathered_dtype:
             inputs = tree_map_only(Tensor, lambda each: each.to(dtype) if each.is_floating_point() else each, inputs)
         layout, self._loss_scale = self._layout, loss_scale
-        with ring_attention(self.mesh["cp"], inputs, layout.micro_batch) if layout.cp > 1 else nullcontext(inputs) as own:
+        with (
+            ring_attention(self.mesh["cp"], inputs, layout.micro_batch) if layout.cp > 1 else nullcontext(inputs) as own
+        ):
             leaves, self._structure = tree_flatten((own, target))
             flat = {f"input{index}": leaf for index, leaf in enumerate(leaves)}
             losses = self._pipelined(flat) if layout.pp > 1 else self._accumulated(flat)
@@ -234,7 +240,9 @@ class Parallel:
             waits = not self._layout.zero and self._layout.dp > 1 and start + size < self.local_batch
             if self._uses_fsdp and not self._layout.zero:
                 root.set_requires_gradient_sync(not waits)
-            piece = {key: x[start : start + size] if isinstance(x, Tensor) and x.dim() else x for key, x in flat.items()}
+            piece = {
+                key: x[start : start + size] if isinstance(x, Tensor) and x.dim() else x for key, x in flat.items()
+            }
             with root.no_sync() if waits and self._uses_ddp else nullcontext():
                 loss = self._staged_loss(root, piece)
                 (loss * size / self.local_batch).backward()  # type: ignore[no-untyped-call]
@@ -252,9 +260,9 @@ class Parallel:
             gradient = root.get_parameter(name).grad
             dist.all_reduce(gradient.to_local() if isinstance(gradient, DTensor) else gradient, group=self._ends)
         for _, parameter in self.named_parameters():  # a norm over split heads
-            if isinstance(gradient := parameter.grad, DTensor) and isinstance(parameter, DTensor):
-                if gradient.placements != parameter.placements:
-                    parameter.grad = gradient.redistribute(placements=parameter.placements)
+            placements = parameter.placements if isinstance(parameter, DTensor) else None
+            if isinstance(gradient := parameter.grad, DTensor) and gradient.placements != placements:
+                parameter.grad = gradient.redistribute(placements=placements)
 
     def clip_gradients(self, max_norm: float, *, loss_scale: float = 1) -> Tensor:
         """Undo the loss's scale and clip by the whole model's gradient norm, which it returns on every rank."""

@@ -23,7 +23,7 @@ IMAGE_SIZE = 224
 AUDIO_SAMPLES = 160_000  # ten seconds at 16 kHz
 
 
-def build(config: Mapping[str, Any], dtype: torch.dtype = torch.float32) -> nn.Module:
+def build(config: Mapping[str, Any], dtype: torch.dtype = torch.float32, *, eager_attention: bool = False) -> nn.Module:
     """With random weights, on the default device."""
     require("Building a model from its config", "transformers")
     import transformers
@@ -35,7 +35,9 @@ def build(config: Mapping[str, Any], dtype: torch.dtype = torch.float32) -> nn.M
     family = str(keys.pop("model_type", "")).strip().lower()
     if family not in transformers.CONFIG_MAPPING:
         message = f"transformers {transformers.__version__} has no model_type {family!r:.60}."
-        remedy = suggest(family, transformers.CONFIG_MAPPING.keys(), f"A repository's code is never run. {_USE_A_FACTORY}")
+        remedy = suggest(
+            family, transformers.CONFIG_MAPPING.keys(), f"A repository's code is never run. {_USE_A_FACTORY}"
+        )
         raise PlannerError("unknown_architecture", message, remedy)
     tables = [getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES") for task in _AUTO_CLASSES]
     usual = [table[family] for table in (*tables, modeling_auto.MODEL_MAPPING_NAMES) if family in table]
@@ -44,7 +46,8 @@ def build(config: Mapping[str, Any], dtype: torch.dtype = torch.float32) -> nn.M
         settings.use_cache = settings.get_text_config().use_cache = False
         classes = (getattr(transformers, name, None) for name in [*(keys.get("architectures") or ()), *usual])
         chosen = next(each for each in classes if isinstance(settings, getattr(each, "config_class", None) or ()))
-        model: nn.Module = chosen._from_config(settings, dtype=dtype)  # type: ignore[union-attr]
+        options = {"attn_implementation": "eager"} if eager_attention else {}
+        model: nn.Module = chosen._from_config(settings, dtype=dtype, **options)  # type: ignore[union-attr]
     except Exception as error:
         message = f"transformers cannot build this {family} model ({cause_of(error)})."
         raise PlannerError("untraceable", message, _USE_A_FACTORY) from error
@@ -52,12 +55,6 @@ def build(config: Mapping[str, Any], dtype: torch.dtype = torch.float32) -> nn.M
         head = model.get_submodule("lm_head")  # transformers 5 ties it until it loads a checkpoint that differs
         head.weight = nn.Parameter(head.get_parameter("weight").detach().clone())
     return model.train()
-
-
-def preload(config: Mapping[str, Any]) -> None:
-    """Import the model's code now: before ranks are forked, or before tensors turn fake."""
-    with torch.device("meta"):
-        build(config)
 
 
 def _without_code(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -74,14 +71,18 @@ def _first(settings: Any, *names: str) -> Any:
     return next((value for name in names if (value := getattr(settings, name, None))), None)
 
 
-def example_inputs(model: nn.Module, batch: int, seq_len: int | None = None, *, images: bool = True) -> dict[str, Tensor]:
+def example_inputs(
+    model: nn.Module, batch: int, seq_len: int | None = None, *, images: bool = True
+) -> dict[str, Tensor]:
     """Random inputs for what the model's `forward` takes, with labels where they make it compute its loss."""
     settings: Any = model.config
     takes, name, text = signature(model.forward).parameters, type(model).__name__, settings.get_text_config()
     dtype, inputs = next(model.parameters()).dtype, {}
     if "input_ids" in takes or "decoder_input_ids" in takes:
         limit = _first(text, "max_target_positions", "max_position_embeddings", "max_seq_len")
-        limit = limit - 2 if "roberta" in settings.model_type else limit or (512 if settings.is_encoder_decoder else 2048)
+        limit = (
+            limit - 2 if "roberta" in settings.model_type else limit or (512 if settings.is_encoder_decoder else 2048)
+        )
         tokens = torch.randint(3, min(text.vocab_size, 1000), (batch, seq_len or min(limit, USUAL_SEQ_LEN)))
         inputs["input_ids" if "input_ids" in takes else "decoder_input_ids"] = tokens
         if "decoder_input_ids" in takes:
@@ -102,7 +103,9 @@ def example_inputs(model: nn.Module, batch: int, seq_len: int | None = None, *, 
     return inputs
 
 
-def _image_inputs(settings: Any, takes: Any, tokens: Tensor | None, batch: int, dtype: torch.dtype) -> dict[str, Tensor]:
+def _image_inputs(
+    settings: Any, takes: Any, tokens: Tensor | None, batch: int, dtype: torch.dtype
+) -> dict[str, Tensor]:
     """One image a sample. In a vision-language model its placeholders overwrite the first of `tokens`."""
     vision = getattr(settings, "vision_config", None) or settings
     size = getattr(vision, "image_size", None) or IMAGE_SIZE
@@ -111,13 +114,17 @@ def _image_inputs(settings: Any, takes: Any, tokens: Tensor | None, batch: int, 
     placeholder = _first(settings, "image_token_id", "image_token_index")
     if tokens is None or placeholder is None:
         return inputs
-    count = _first(settings, "mm_tokens_per_image", "image_seq_length") or _first(settings.get_text_config(), "num_image_tokens")
+    count = _first(settings, "mm_tokens_per_image", "image_seq_length") or _first(
+        settings.get_text_config(), "num_image_tokens"
+    )
     if "image_grid_thw" in takes:  # patches arrive flattened, as in Qwen-VL
         side = 16 * vision.spatial_merge_size
         patch = vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
         inputs = {"pixel_values": torch.randn(batch * side**2, patch, dtype=dtype)}
         inputs["image_grid_thw"], count = torch.tensor([[1, side, side]] * batch), 16**2
-    if not count or count >= tokens.shape[1] or "image_sizes" in takes and hasattr(settings, "image_grid_pinpoints"):
+    if not count or count >= tokens.shape[1] or ("image_sizes" in takes and hasattr(settings, "image_grid_pinpoints")):
         return {}
     tokens[:, :count] = placeholder
-    return inputs | {key: (tokens == placeholder).long() for key in ("token_type_ids", "mm_token_type_ids") if key in takes}
+    return inputs | {
+        key: (tokens == placeholder).long() for key in ("token_type_ids", "mm_token_type_ids") if key in takes
+    }

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import Any
 from unittest.mock import patch
@@ -17,16 +17,17 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import schedules
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
+from torch.nn.parallel import distributed
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from planner.plan.layout import DEFAULT_RANK_ORDER
-from planner.runtime import pretrained, require
 from planner.runtime.anatomy import blocks_of
+from planner.runtime.examples import preload, samples, subject_of
 from planner.runtime.fakes import fake_mode, faking, forget_value, gpu_kernels, tensors_in
 from planner.runtime.parallel import DTYPES, Parallel, Recipe
-from planner.runtime.subjects import FactoryFile, Inputs, any_loss, call
+from planner.runtime.ranks import run_apart, usable_gpus
+from planner.runtime.subjects import Inputs, any_loss, call
 from planner.runtime.traffic import CountingTraffic, Traffic
-from planner.runtime.trial import samples, subject_of
 
 CPU = torch.device("cpu")
 
@@ -83,42 +84,38 @@ class _CountingMemory(TorchDispatchMode):
         stack.enter_context(self)
 
 
-def rehearse(recipe: Recipe, stage: int) -> Rehearsal:
-    """Two steps of the stage's first rank, of which the second counts: the first makes the optimizer's state."""
+def rehearse(recipe: Recipe, stage: int, timeout_s: float) -> Rehearsal:
+    """One step of the stage's first rank, with the optimizer's state already there."""
+    layout = recipe.assignment.layout
+    rank = stage * layout.tp * layout.cp * (layout.dp if layout.rank_order == DEFAULT_RANK_ORDER else 1)
+    return run_apart({rank: partial(_fake_rank, recipe, rank)}, timeout_s, fork=not usable_gpus())[0]
+
+
+def _fake_rank(recipe: Recipe, rank: int) -> Rehearsal:
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    layout, graph = recipe.assignment.layout, recipe.graph
-    if graph.factory:
-        FactoryFile.named(graph.factory).load()  # its imports must not run on fake tensors
-    else:
-        require("Building a model from its config", "transformers")
-        pretrained.preload(graph.config or {})
-    rank = stage * layout.tp * layout.cp * (layout.dp if layout.rank_order == DEFAULT_RANK_ORDER else 1)
-    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=layout.devices)  # type: ignore[no-untyped-call]
+    preload(recipe.graph)
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=recipe.assignment.layout.devices)
     memory = _CountingMemory()
-    try:
-        with ExitStack() as stack:
-            stack.enter_context(redirect_stdout(sys.stderr))
-            stack.enter_context(gpu_kernels())
-            stack.enter_context(patch.object(schedules._PipelineSchedule, "_warmup_p2p", _no_handshake, create=True))
-            stack.enter_context(faking(fake_mode()))
-            memory.watching(stack)
-            parallel, inputs = _prepared(recipe)
-            optimizer = torch.optim.AdamW(parallel.parameter_groups(), fused=True)
-            for _ in range(2):
-                memory.peak_bytes = memory.live_bytes
-                with CountingTraffic() as counter:
-                    parallel.step(inputs)
-                optimizer.step()
-                optimizer.zero_grad()
-    finally:
-        dist.destroy_process_group()
+    with ExitStack() as stack:
+        stack.enter_context(gpu_kernels())
+        stack.enter_context(patch.object(schedules._PipelineSchedule, "_warmup_p2p", _no_handshake, create=True))
+        stack.enter_context(patch.object(distributed, "_verify_param_shape_across_processes"))  # DDP's, by value
+        stack.enter_context(faking(fake_mode()))
+        memory.watching(stack)
+        parallel, inputs = _prepared(recipe)
+        trained = [each for _, each in parallel.named_parameters() if each.requires_grad]
+        moments = [torch.zeros_like(each) for each in 2 * trained]  # a fused AdamW needs nothing else
+        memory.peak_bytes = memory.live_bytes
+        with CountingTraffic() as counter:
+            parallel.step(inputs)
+        del moments
     return Rehearsal(counter.traffic, memory.peak_bytes)
 
 
 def _prepared(recipe: Recipe) -> tuple[Parallel, Inputs]:
     layout = recipe.assignment.layout
-    module, inputs = subject_of(recipe.graph, recipe.job.seq_len, (recipe.job.global_batch or 0) // layout.dp)
+    module, inputs = subject_of(recipe.graph, recipe.job, (recipe.job.global_batch or 0) // layout.dp)
     for parameter in module.train().parameters():
         forget_value(parameter)
     options = _stage_shapes(module, inputs, recipe) if layout.pp > 1 else lambda chunk: {}

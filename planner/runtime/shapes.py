@@ -91,7 +91,10 @@ def _attention(node: Node, name: str, batch: int, saved: list[Value]) -> Op:
         groups, dropout, bias = len(queries) // heads, "native_dropout" in names, first.name == "baddbmm"
         causal = bool(names & {"masked_fill", "where"}) if causal is None else causal
         inner = [value for value in saved if value.writer in node.events[:-1]]
-        saved, score_bytes = [value for value in saved if value not in inner], round(sum(each.size_bytes for each in inner) / scores, 1)
+        saved, score_bytes = (
+            [value for value in saved if value not in inner],
+            round(sum(each.size_bytes for each in inner) / scores, 1),
+        )
     attention = Attention(heads, kv_heads, queries.shape[-1], values.shape[-1], Extent(fixed=key_count))
     attention = replace(
         attention,

@@ -33,7 +33,10 @@ def mark_splits(nodes: list[Node], block: Call, tried: dict[object, bool]) -> No
         if not found or not _is_closed(row, *found, node_of) or not _acts_locally(*found):
             continue
         columns, inner = found
-        key = (type(block.module), *((each.call.path.removeprefix(block.path), str(each.call.module)) for each in (row, *columns)))
+        key = (
+            type(block.module),
+            *((each.call.path.removeprefix(block.path), str(each.call.module)) for each in (row, *columns)),
+        )
         if key not in tried:
             tried[key] = _runs_when_split(block, columns, inner, row)
         if tried[key]:
@@ -79,7 +82,11 @@ def _acts_locally(columns: list[Node], inner: list[Node]) -> bool:
             is_local = is_local and node.output.tensor.shape[-1] <= narrowest
         else:
             name = node.events[0].name
-            is_local = node.kind in ("attention", *_FEATURE_WISE_KINDS) or name in _FEATURE_WISE or (attends and name in ("cat", "stack"))
+            is_local = (
+                node.kind in ("attention", *_FEATURE_WISE_KINDS)
+                or name in _FEATURE_WISE
+                or (attends and name in ("cat", "stack"))
+            )
             is_sliced = any(read.size_bytes < read.value.size_bytes for read in node.reads if read.value.is_activation)
             is_local = is_local and (attends or not is_sliced) and not any(is_weight(read.value) for read in node.reads)
         if not is_local:

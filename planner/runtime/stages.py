@@ -70,9 +70,9 @@ class Chunk(nn.Module):
         kept: dict[int, Any] = {id(each): zero.expand(each.shape) for each in model.parameters()}
         kept |= {id(each): each for each in (*weights, *model.buffers())}
         for each in model.modules():
-            if isinstance(each, nn.Embedding) and kept[id(each.weight)] is not each.weight:
-                if type(each) is nn.Embedding or type(each).__name__.endswith("WordEmbedding"):
-                    kept[id(each)] = _AbsentTable(kept[id(each.weight)])
+            is_plain_table = type(each) is nn.Embedding or type(each).__name__.endswith("WordEmbedding")
+            if is_plain_table and kept[id(each.weight)] is not each.weight:
+                kept[id(each)] = _AbsentTable(kept[id(each.weight)])
         for index, block in enumerate(blocks):
             kept[id(block)] = block if index in own else _Skipped(block, index >= own.stop, self._first_input)
         self.model = deepcopy(model, kept)
@@ -80,15 +80,18 @@ class Chunk(nn.Module):
             for name, absent in list(module._parameters.items()):
                 if absent is not None and not isinstance(absent, nn.Parameter):
                     vars(module)[name] = module._parameters.pop(name)
-        blocks[own.start].register_forward_pre_hook(lambda _, args: (*self._received, *args[len(self._received) :]), prepend=True)
+        blocks[own.start].register_forward_pre_hook(
+            lambda _, args: (*self._received, *args[len(self._received) :]), prepend=True
+        )
 
     def forward(self, *received: Tensor, **inputs: Any) -> Tensor:
         """The next stage's input, or on the last stage the loss."""
         self._received[:] = received
         try:
-            return self._run(self.model, inputs).reshape(1)
+            return self._run(self.model, inputs).reshape(1).clone()  # FSDP warns of a view
         except _Reached as reached:
             hidden: Tensor = reached.args[0].contiguous()
+            hidden = hidden.clone() if hidden._is_view() else hidden
             return hidden if hidden.requires_grad else hidden.detach().requires_grad_()  # a frozen stage
         finally:
             self._received.clear()

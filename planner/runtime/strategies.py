@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     ParallelStyle,
@@ -22,6 +23,7 @@ from planner.plan.layout import Recompute
 from planner.runtime.anatomy import split_modules
 from planner.runtime.splits import local_head_counts
 
+MAX_PADDING = 0.002  # of a weight, before another of its dimensions is sharded at the price of a copy
 _KEPT = (
     "mm", "addmm", "convolution", "_grouped_mm", "_scaled_dot_product_flash_attention",
     "_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention",
@@ -55,4 +57,13 @@ def recompute(block: nn.Module, kind: Recompute) -> None:
 def shard(module: nn.Module, mesh: DeviceMesh, dtype: torch.dtype | None, *, reshard: bool, is_root: bool) -> None:
     """fp32 shards, which are gathered and reduced in `dtype`."""
     policy = MixedPrecisionPolicy(param_dtype=dtype, cast_forward_inputs=not is_root)
-    fully_shard(module, mesh=mesh, reshard_after_forward=reshard, mp_policy=policy)
+    placement = partial(_even_shards, mesh.size(-1))
+    fully_shard(module, mesh=mesh, reshard_after_forward=reshard, mp_policy=policy, shard_placement_fn=placement)
+
+
+def _even_shards(ranks: int, parameter: nn.Parameter) -> Shard:
+    """FSDP pads the first dimension to a multiple of the ranks: on 64, a stack of 8 experts would grow eightfold."""
+    shape = parameter.to_local().shape if isinstance(parameter, DTensor) else parameter.shape
+    if -shape[0] % ranks <= MAX_PADDING * shape[0]:
+        return Shard(0)
+    return Shard(next((dimension for dimension, size in enumerate(shape) if size % ranks == 0), 0))

@@ -93,10 +93,15 @@ def _as_on_a_gpu() -> Iterator[None]:
     def directly(function: Any, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **{key: value for key, value in kwargs.items() if key not in _CHECKPOINT_OPTIONS})
 
-    with gpu_kernels(), patch.object(torch.utils.checkpoint, "checkpoint", directly), redirect_stdout(sys.stderr):
-        with torch.random.fork_rng(devices=[]), patch("logging.Logger.exception"):  # PyTorch logs a failed operator
-            torch.default_generator.manual_seed(0)
-            yield
+    with (
+        gpu_kernels(),
+        patch.object(torch.utils.checkpoint, "checkpoint", directly),
+        redirect_stdout(sys.stderr),
+        torch.random.fork_rng(devices=[]),
+        patch("logging.Logger.exception"),  # PyTorch logs a failed operator
+    ):
+        torch.default_generator.manual_seed(0)
+        yield
 
 
 def _trace(subject: Subject, name: str, batch: int) -> Trace:
@@ -143,7 +148,9 @@ def _layers(recording: Recording, blocks: list[Call], batch: int, tried: dict[ob
         for node in group:
             weights = {read.value.parameter for read in node.reads if read.value.parameter} - seen
             op = op_of(node, _name(node, block), batch, saved.get(node, []))
-            own, tied = (sum(recording.parameters[each] for each in part) for part in (weights - counted, weights & counted))
+            own, tied = (
+                sum(recording.parameters[each] for each in part) for part in (weights - counted, weights & counted)
+            )
             ops.append(replace(op, parameters=own, tied_parameters=tied))
             seen |= weights
         counted |= seen
@@ -185,8 +192,6 @@ def _position_limit(recording: Recording, seq_len: int) -> int | None:
                 if ids.shape[-1] == seq_len > 1 and bool((ids.diff() == 1).all()):
                     limits.append(len(event.args[0]) - int(ids.min()))
     return min(limits, default=None)
-
-
 
 
 def _warnings(model: Model, recording: Recording, frozen: int) -> Iterator[str]:

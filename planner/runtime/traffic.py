@@ -37,7 +37,9 @@ class CountingTraffic(TorchDispatchMode):
         return result
 
     def _count(self, op: str, args: Any, result: Any) -> None:
-        size_bytes = max(sum(each.numel() * each.element_size() for each in tensors_in(part)) for part in (*args, result))
+        size_bytes = max(
+            sum(each.numel() * each.element_size() for each in tensors_in(part)) for part in (*args, result)
+        )
         ranks = _group_in(args).size()
         if op == "all_to_all" and isinstance(args[2], list) and sum(map(bool, args[2])) == 1:
             op = "send_recv"  # ring attention passes its keys on as an all-to-all with one receiver

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from planner.model.architecture import architecture_of
 from planner.plan.layout import DEFAULT_RANK_ORDER
 from planner.targets import common
 from planner.targets.target import Case, Target
@@ -13,6 +14,35 @@ def _tp_has_matmuls_to_split(case: Case) -> str | None:
     return None
 
 
+def _tp_suits_the_code(case: Case) -> str | None:
+    """A trace has run each region that it marks as split. For a config, this is what transformers' code allows."""
+    if case.layout.tp == 1:
+        return None
+    is_traced = case.model.layers[0].body.ops[0].saved_bytes is not None
+    shape = None if is_traced else architecture_of(case.model)
+    obstacles = {
+        "stacked experts": case.model.experts,
+        "fused projections": shape and (shape.fused_gate_up or (shape.fused_qkv and shape.family != "gpt_neox")),
+        "norm over all heads": shape and shape.qk_norm == "full",
+        "table of position biases": shape and shape.position == "relative",
+    }
+    if obstacle := next((name for name, found in obstacles.items() if found), None):
+        return f"PyTorch's tensor parallelism cannot split the {obstacle} of {case.model.name}'s code. Use tp=1."
+    return None
+
+
+def _pp_needs_a_chain(case: Case) -> str | None:
+    if case.layout.pp > 1 and not case.model.chained:
+        return f"A stage takes one tensor from the one before, and {case.model.name}'s blocks need more. Use pp=1."
+    return None
+
+
+def _cp_needs_transformers(case: Case) -> str | None:
+    if case.layout.cp > 1 and not case.model.config:
+        return "Context parallelism passes positions and shifted labels as transformers' decoders take them. Use cp=1."
+    return None
+
+
 def _adapters_need_whole_matmuls(case: Case) -> str | None:
     if case.job.adapter != "none" and case.layout.tp > 1:
         return "Tensor parallelism does not split adapters. Use tp=1."
@@ -21,8 +51,8 @@ def _adapters_need_whole_matmuls(case: Case) -> str | None:
 
 def _sharding_suits_the_job(case: Case) -> str | None:
     layout, job = case.layout, case.job
-    if (layout.zero or layout.tp > 1) and (job.optimizer == "muon" or job.adapter == "qlora"):
-        return "PyTorch's Muon and quantised weights need whole matrices. Use zero=0 and tp=1."
+    if (layout.zero or layout.tp > 1) and job.optimizer in ("muon", "adafactor"):
+        return f"PyTorch's {job.optimizer} needs whole matrices. Use zero=0 and tp=1."
     return None
 
 
@@ -40,16 +70,20 @@ PYTORCH = Target(
     },
     per_layer="free",
     uneven_stages=True,
-    empty_end_stages=True,
+    empty_end_stages=False,
     job_rules=(
         common.job_takes("parallelize", "precision", "bf16", "fp16", "fp32"),
         common.job_takes("parallelize", "mtp_layers", 0),
+        common.job_takes("parallelize", "adapter", "none", "lora"),
     ),
     mesh_rules=(
         common.no_expert_parallelism,
         common.tp_divides_heads,
         common.tp_divides_kv_heads,
         _tp_has_matmuls_to_split,
+        _tp_suits_the_code,
+        _pp_needs_a_chain,
+        _cp_needs_transformers,
         _adapters_need_whole_matmuls,
         common.cp_needs_a_decoder,
         common.cp_needs_plain_attention,
@@ -60,6 +94,7 @@ PYTORCH = Target(
         common.interleaving_takes_whole_groups,
         common.one_f_one_b_fills_the_pipeline,
         _sharding_suits_the_job,
+        common.fsdp_shards_over_cp,
         common.buckets_belong_to_ddp,
         common.process_wide_in_network,
     ),

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from planner.errors import PlannerError
 from planner.model.graph import Body, Model
-from planner.model.load import find_document, is_factory, load_model
+from planner.model.load import factory_of, find_document, is_factory, load_model
 from planner.runtime import require
 
 if TYPE_CHECKING:
@@ -66,7 +66,9 @@ def profile(
     else:
         model = load_model(spec)
         idle = sum(op.parameters for op in model.layers[0].body.ops if op.name == "vision_tower")
-        warnings = [f"The vision tower's {idle:,} parameters take memory but no time; --from-code adds an image."] * bool(idle)
+        warnings = [
+            f"The vision tower's {idle:,} parameters take memory but no time; --from-code adds an image."
+        ] * bool(idle)
     model = _at_length(model, seq_len) if seq_len else model
     return Profiled(model, model.default_seq_len, {body: figures_of(body, model) for body in model.bodies}, warnings)
 
@@ -90,7 +92,7 @@ def _traced(spec: str, seq_len: int | None) -> Trace:
         config, name, source = found.document, found.name, found.source
         if "model_type" not in config:  # a profile or a plan says where its model came from
             saved = load_model(spec)
-            factory, config, name = saved.factory or "", saved.config, saved.name
+            factory, config, name = factory_of(saved) or "", saved.config, saved.name
         if not (config or factory):
             raise PlannerError("untraceable", f"{spec} names no config and no factory.", "Pass one of those.")
 
@@ -106,7 +108,7 @@ def _traced(spec: str, seq_len: int | None) -> Trace:
 def figures_of(body: Body, model: Model, *, unfused: bool = False) -> Figures:
     """Saved tensors are as traced, or else as the cost model counts them for transformers' own code."""
     from planner.cluster.device import load_device
-    from planner.cost.constants import Constants
+    from planner.cost.constants import fitted_constants
     from planner.cost.kernels import kernels_of
     from planner.cost.operators import Setting, Shard, op_cost
     from planner.cost.software import software_named
@@ -120,6 +122,6 @@ def figures_of(body: Body, model: Model, *, unfused: bool = False) -> Figures:
             flops += 2 * op.rows.at(seq_len) * op.width_in * op.width_out
         elif heads := op.attention:
             flops += 2 * op.rows.at(seq_len) * mean_keys(op, job) * heads.heads * (heads.head_dim + heads.value_dim)
-    kernels = kernels_of(load_device("h100-sxm"), "bf16", Constants())  # sizes are the same on any device
+    kernels = kernels_of(load_device("h100-sxm"), "bf16", fitted_constants())  # sizes are the same on any device
     setting = Setting(kernels, software_named("pytorch"), job, Shard(), "trained", in_block=True)
     return Figures(flops, sum(op_cost(op, setting).saved_bytes for op in body.ops), 2 * body.output.at(seq_len))
