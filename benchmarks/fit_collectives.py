@@ -17,9 +17,9 @@ from scipy.optimize import least_squares
 from planner.cost.nccl_links import fitted_constants
 from planner.workflows.collective_runs import predict_us, read_sweep, spread_span
 
-FLOOR = 0.12  # median error, as the mean over sources
-PULL = 0.1  # weight of a constant's log distance from its start, against a source's total weight of 1
-ROBUST = 0.1  # log errors beyond this count less than their square
+FLOOR = 0.14  # median error, as the mean over sources
+PULL = 0.15  # weight of a constant's log distance from its start, against a source's total weight of 1
+ROBUST = 0.05  # log errors beyond this count less than their square
 MAX_FLOOR_US = 40  # the highest floor that a harness is known to put under its times
 OUTPUT = Path(__file__).parent.parent / "profiles" / "collectives.toml"
 

@@ -66,10 +66,11 @@ class _Draft:
     rows: list[_Row] = field(default_factory=list)
 
 
-def _row(match: re.Match[str], has_root: bool) -> _Row:
-    """Raises ValueError with the cause."""
+def _row(match: re.Match[str], has_root: bool | None) -> _Row:
+    """Raises ValueError with the cause. With no header to say so, a root is the column before two sets of four."""
     size, count, words = int(match[1]), int(match[2]), match[4].split()
     redop = words.pop(0) if words and words[0].isalpha() else "none"
+    has_root = len(words) % 4 == 1 if has_root is None else has_root
     root = words.pop(0) if words and (words[0] == "-1" or (has_root and words[0].isdecimal())) else "-1"
     try:
         time_us, algorithm, bus = map(float, words[:3])
@@ -86,7 +87,8 @@ def _row(match: re.Match[str], has_root: bool) -> _Row:
 
 def read_tables(text: str, name: str) -> list[Table]:
     """Every table in the file `name`; none if it is not such a log."""
-    drafts, has_root = [_Draft()], True
+    drafts = [_Draft()]
+    has_root: bool | None = None
     lines = text.replace("|", " ").rstrip().split("\n")
     for number, written in enumerate(lines, 1):
         line, draft = written[:1000].lower(), drafts[-1]

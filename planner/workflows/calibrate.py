@@ -13,7 +13,8 @@ from pydantic import ConfigDict, Field
 
 from planner.cluster.local import device_for
 from planner.cluster.nccl_tests import read_tables
-from planner.cluster.nvidia_smi import without_colours
+from planner.cluster.nvidia_smi import read_node, without_colours
+from planner.cluster.slurm import read_switches
 from planner.cluster.spec import Calibration, Cluster
 from planner.cost.collectives import bus_factor
 from planner.cost.placement import Span
@@ -107,7 +108,11 @@ class Calibrated:
 def read_measurements(paths: Sequence[Path], cluster: Cluster) -> Measurements:
     found = Measurements()
     for path in dict.fromkeys(paths):
-        tables = read_tables(without_colours(read_text(path)), str(path))
+        text = without_colours(read_text(path))
+        tables = read_tables(text, str(path))
+        if not tables and (read_node(text, str(path)) or read_switches(text, str(path), [])):
+            found.warnings.append(f"{path}: not used, as it holds no times. `planner cluster import` reads it.")
+            continue
         for table in tables:
             if table.product and _family(device_for(table.product) or "") not in _families(cluster):
                 found.warnings.append(f"{table.where}: the log is of {table.product}, not {cluster.device.name}.")

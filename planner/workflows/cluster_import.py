@@ -150,7 +150,9 @@ def import_cluster(found: Evidence, name: str, settings: Mapping[str, Any]) -> C
     known = {key for key, value in keys.items() if value is not None} | set(settings)
     guessed = {"device": not named, "devices_per_node": not found.node, "fabric": "fabric" not in known}
     guessed["oversubscription"] = any(switch.switches for switch in keys.get("switches", ()))
-    if found.node and 2 * (found.node.nics or 0) >= found.node.devices > 1:  # NICs are bought to fill their slots
+    if device.startswith("gb") and not keys.get("nics_per_node"):  # its racks come with a NIC for each device
+        keys["nics_per_node"], guessed["nics_per_node"] = keys["devices_per_node"], True
+    if 2 * (keys.get("nics_per_node") or 0) >= keys["devices_per_node"] > 1:  # NICs are bought to fill their slots
         slot_gbps = 8 * load_device(device).host_gb_s
         keys["nic_gbps"] = max(speed for speed in NIC_SPEEDS_GBPS[:-1] if speed <= slot_gbps)
         guessed["nic_gbps"] = True

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from planner.cost.collectives import forceable
+from planner.cost.nccl_algorithms import ALGORITHMS
 from planner.cost.sites import BEST, FORCED_OPS
 from planner.cost.step import Step, price
 from planner.plan.layout import RANK_ORDERS, Layout
@@ -33,6 +35,17 @@ class UnusedGain:
     gain: float  # the share of the plan's step that it would save
 
 
+def _needs_tuner(step: Step, op: str) -> bool:
+    """Whether the best algorithm for each call beats any one that NCCL_ALGO could force on them all."""
+    calls = [call for call in step.calls(step.slowest) if call.op == op and call.algorithm != "in-network"]
+    everywhere = [name for name in ALGORITHMS if all(name in forceable(call.group.span, op) for call in calls)]
+
+    def total_s(algorithm: str) -> float:
+        return sum(call._replace(algorithm=algorithm).time_s for call in calls)
+
+    return total_s(BEST) < (1 - SMALLEST_GAIN) * min(map(total_s, ["default", *everywhere]))
+
+
 def _trials(step: Step) -> Iterator[tuple[str, dict[str, Any]]]:
     layout, cluster = step.layout, step.pricing.cluster
     yield "priority", {"priority": True}
@@ -40,7 +53,7 @@ def _trials(step: Step) -> Iterator[tuple[str, dict[str, Any]]]:
         yield "rank_order", {"rank_order": order}
     for groups in ("shards", "replicas", "both") if cluster.in_network_groups else ():
         yield "in_network", {"in_network": groups}
-    yield "tuner", dict.fromkeys(FORCED_OPS, BEST)
+    yield "tuner", {op: BEST for op in FORCED_OPS if _needs_tuner(step, op)}
     yield "two_level", dict.fromkeys(FORCED_OPS, "two-level")
 
 
