@@ -15,11 +15,12 @@ nox.options.reuse_existing_virtualenvs = True
 CHECKS = Path("tests/trainers")
 TORCH = "torch==2.13.0"
 HUGGING_FACE = ("accelerate==1.16.0", "transformers==5.27.1", "peft")
+QUICK_AND_OFFLINE = {"TORCHDYNAMO_DISABLE": "1", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
 # What each trainer needs, and how many seeded plans it checks. `nox -- 200` checks 200 each.
 TRAINERS = {
-    "megatron": (("megatron-core==0.16.1", "triton"), 60),
+    "megatron": (("megatron-core==0.16.1", "einops", "triton"), 60),
     "deepspeed": (("deepspeed==0.20.3", *HUGGING_FACE), 60),
-    "torchtitan": (("torchtitan==0.3.0", "triton"), 30),
+    "torchtitan": (("torchtitan==0.3.0", "torchao", "triton"), 30),
     "accelerate": (HUGGING_FACE, 60),
 }
 
@@ -48,7 +49,8 @@ def trainers(session, trainer):
     requirements, count = TRAINERS[trainer]
     share_torch(session)
     session.install("--no-compile", *requirements)
-    session.run("python", CHECKS / f"check_{trainer}.py", seeded_exports(session, trainer, count))
+    folder = seeded_exports(session, trainer, count)
+    session.run("python", CHECKS / f"check_{trainer}.py", folder, env=QUICK_AND_OFFLINE)
 
 
 @nox.session

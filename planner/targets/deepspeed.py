@@ -65,6 +65,12 @@ def _pipeline_refuses_zero_2(case: Case) -> str | None:
     return None
 
 
+def _autotp_refuses_zero_3(case: Case) -> str | None:
+    if case.layout.tp > 1 and case.layout.zero == 3:
+        return "transformers cannot load a model under both AutoTP and ZeRO-3. Use zero=2, or tp=1."
+    return None
+
+
 def _zero_spans_all_replicas(case: Case) -> str | None:
     layout = case.layout
     if layout.zero and layout.shard_size != layout.replicas:
@@ -162,6 +168,7 @@ DEEPSPEED = Target(
     ),
     rules=(
         _pipeline_refuses_zero_2,
+        _autotp_refuses_zero_3,
         _zero_spans_all_replicas,
         _overlap_needs_zero_hooks,
         _local_weights_need_zero_3,

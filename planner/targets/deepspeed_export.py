@@ -12,6 +12,11 @@ from planner.targets.export import LEARNING_RATE, TRAIN_STEPS, Export, gradient_
 from planner.targets.target import Case
 
 CONFIG_FILE = "ds_config.json"
+OPTIMIZERS = {  # planned.py adds the learning rate
+    "adamw": {"type": "AdamW", "params": {"torch_adam": True, "fused": True}},
+    "sgd": {"type": "SGD", "params": {"momentum": 0.9}},
+    "muon": {"type": "Muon", "params": {}},
+}
 SPLIT_PREFIX = "blocks:"  # a partition method of our own, which the exported PipelineModule reads
 
 
@@ -26,11 +31,14 @@ def export(case: Case, assignment: Assignment) -> Export:
             notes.append("DeepSpeed does not split those layers over tp: they must do so, as Megatron-DeepSpeed's do.")
         return Export(files, settings=(LEARNING_RATE, TRAIN_STEPS), environment=environment, notes=notes)
     arguments, dtype = huggingface.training_arguments(case), huggingface.DTYPES[job.precision or "bf16"]
+    notes = list(huggingface.notes(case, DEEPSPEED.software))
+    if layout.cp > 1:
+        notes.append("Under Ulysses, Trainer's second pass over a data set is empty: give it enough for TRAIN_STEPS.")
     return Export(
         files | huggingface.files(case, DEEPSPEED.software, arguments, engine="deepspeed", dtype=dtype),
         settings=huggingface.settings(case),
         environment=environment,
-        notes=list(huggingface.notes(case, DEEPSPEED.software)),
+        notes=notes,
     )
 
 
@@ -45,9 +53,10 @@ def _config(case: Case, assignment: Assignment) -> dict[str, Any]:
         "fp16": {"enabled": job.precision == "fp16"},
         "zero_optimization": _zero(case),
     }
-    if job.optimizer == "muon":  # Trainer has none, and fills in the learning rate
-        config["optimizer"] = {"type": "Muon", "params": {"lr": "auto"}}
-    elif job.optimizer != "adamw":
+    # Trainer has no Muon, and its optimizer would hold the experts' weights from before AutoEP replaces them.
+    if job.optimizer == "muon" or layout.pp * layout.ep > 1:
+        config["optimizer"] = OPTIMIZERS[job.optimizer]
+    if job.optimizer not in ("adamw", "muon"):
         config["zero_allow_untested_optimizer"] = True
     if layout.pp > 1:
         config["pipeline"] = {

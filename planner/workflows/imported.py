@@ -111,9 +111,8 @@ def _model(path: Path, reading: Reading, typed: dict[tuple[str, str], Any]) -> M
 def _layout_keys(inputs: Inputs, reading: Reading, fix: dict[str, Any], *, resized: bool) -> dict[str, Any]:
     model, cluster = inputs.model, inputs.cluster
     keys: dict[str, Any] = {key: value for key, value in reading.layout.items() if key not in reading.open_keys}
-    if dp := keys.pop("dp", None):
-        if "tp" not in keys and resized:  # in a DeepSpeed pipeline, the ranks that are left over
-            keys["tp"] = max(1, cluster.devices // (dp * keys["pp"]))
+    if (dp := keys.pop("dp", None)) and "tp" not in keys and resized:  # a DeepSpeed pipeline's ranks left over
+        keys["tp"] = max(1, cluster.devices // (dp * keys["pp"]))
     for leader, followers in FOLLOWERS.items():
         if leader in fix and fix[leader] != keys.get(leader) and leader not in reading.open_keys:
             keys = {key: value for key, value in keys.items() if key not in followers}

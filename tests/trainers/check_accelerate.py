@@ -82,6 +82,9 @@ def launch_for_real():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    failed = check_all(take_steps, "steps") + check_all(check)  # Trainer's arguments leave state behind: steps go first
+    # Trainer's arguments leave state behind, so steps go first. Accelerate takes tp only from what it thinks are GPUs.
+    with mock.patch.object(ParallelismConfig, "_validate_accelerator"):
+        failed = check_all(take_steps, "steps")
+    failed += check_all(check)
     launch_for_real()
     sys.exit(bool(failed))

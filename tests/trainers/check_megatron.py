@@ -93,6 +93,7 @@ def check(case):
     )
     same(batches.get() * layout.dp * layout.micro_batch, case.job.global_batch, "the global batch")
     rounds = config.virtual_pipeline_model_parallel_size
+    parallel_state.set_virtual_pipeline_model_parallel_world_size(rounds)
     built = []
     for turn, stage in product(range(rounds) if rounds else [None], range(layout.pp)):
         parallel_state.set_pipeline_model_parallel_rank(stage)

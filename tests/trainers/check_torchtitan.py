@@ -62,5 +62,6 @@ def check(case):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
+    sys.modules["deep_ep"] = mock.MagicMock()  # it needs CUDA, and a model that takes no step only imports it
     with mock.patch.object(parallel_dims, "device_type", "cpu"), mock.patch.object(float8, "has_cuda_capability"):
         sys.exit(bool(check_all(check)))

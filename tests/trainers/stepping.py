@@ -24,6 +24,11 @@ def make_model(case):
     shape = (case.job.global_batch, case.job.seq_len)
     tokens = torch.randint(config.vocab_size, shape, generator=torch.Generator().manual_seed(0))
     optimizer = torch.optim.AdamW(model.parameters(), lr=float(os.environ["LEARNING_RATE"]), weight_decay=0)
+    if (case.folder / "ds_config.json").exists() and not case.layout.zero and case.job.precision == "bf16":
+        # DeepSpeed's wrapper for 16-bit weights without ZeRO makes its state by a step on zero gradients.
+        for weight in model.parameters():
+            weight.grad = torch.zeros_like(weight)
+        optimizer.step()
     (first := model(tokens, labels=tokens).loss).backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
     optimizer.step()
@@ -46,7 +51,7 @@ def run_rank(case, rank, port):
     else:
         trainer = script["trainer"]
         same(trainer.get_total_train_batch_size(trainer.args), case.job.global_batch, "the global batch")
-        same(trainer.state.epoch, 3, "passes over the one batch")
+        same(trainer.state.epoch, 1, "passes over three global batches")
         trained = [name for name, weight in trainer.model.named_parameters() if weight.requires_grad]
         same({"lora_" in name for name in trained}, {case.job.adapter == "lora"}, "whether just adapters are trained")
         first = min(int(name.partition("layers.")[2].partition(".")[0]) for name in trained if "layers." in name)
@@ -73,6 +78,7 @@ def in_processes(case, calls):
 
 
 def take_steps(case):
+    os.environ.setdefault("MODEL", str(case.folder / "model"))  # a pipeline's settings.sh has none
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = str(probe.getsockname()[1])
