@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import wraps
 from typing import Any
 from unittest.mock import patch
 
@@ -101,6 +102,7 @@ def _choose_evenly(choices: Tensor, options: int) -> None:
 
 
 def _gpu_attention(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @wraps(original)  # context parallelism patches it in turn, by its name
     def attention(
         query: Tensor,
         key: Tensor,

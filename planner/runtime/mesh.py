@@ -15,6 +15,7 @@ from planner.plan.layout import DEFAULT_RANK_ORDER, Layout
 class Mesh:
     """`whole` has the axes pp, copies, dp_shards, cp and tp. The shard axis of `weights` joins dp_shards and cp."""
 
+    device: torch.device
     whole: DeviceMesh
     weights: DeviceMesh
     stage: int
@@ -31,7 +32,7 @@ def mesh_of(layout: Layout, device: torch.device) -> Mesh:
     if data["copies"] > 1:
         weights = DeviceMesh._concatenate([whole["copies"], weights])
     data_rank = whole.get_local_rank("copies") * dp_shards + whole.get_local_rank("dp_shards")
-    return Mesh(whole, weights, whole.get_local_rank("pp"), data_rank)
+    return Mesh(device, whole, weights, whole.get_local_rank("pp"), data_rank)
 
 
 def end_stages(mesh: Mesh) -> dist.ProcessGroup | None:

@@ -30,7 +30,7 @@ from planner.runtime.anatomy import blocks_of, end_parameters
 from planner.runtime.context import ring_attention
 from planner.runtime.devices import local_device
 from planner.runtime.materialise import Initialise, materialise, usual_initialiser
-from planner.runtime.mesh import end_stages, mesh_of
+from planner.runtime.mesh import Mesh, end_stages, mesh_of
 from planner.runtime.stages import Chunk, schedule_of
 from planner.runtime.subjects import Inputs, batch_of, call, loss_in
 from planner.targets.registry import assignment_objections, objections, target_named
@@ -73,7 +73,8 @@ def parallelize(
     if not dist.is_initialized():
         alone = {} if "WORLD_SIZE" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", **alone)  # type: ignore[arg-type]
-    return Parallel(model, recipe, torch.device("cpu") if dist.get_backend() == "gloo" else device, loss, initialise)
+    mesh = mesh_of(plan.layout, torch.device("cpu") if dist.get_backend() == "gloo" else device)
+    return Parallel(model, recipe, mesh, loss, initialise)
 
 
 def recipe_of(plan: Plan) -> Recipe:
@@ -103,14 +104,14 @@ class Parallel:
         self,
         model: nn.Module,
         recipe: Recipe,
-        device: torch.device,
+        mesh: Mesh,
         loss: Loss | None = None,
         initialise: Initialise | None = None,
         stage_options: Callable[[int], dict[str, Any]] = lambda chunk: {},
     ) -> None:
-        self.device, self._recipe, self._loss = device, recipe, loss or _own_loss
+        self.device, self._recipe, self._loss = mesh.device, recipe, loss or _own_loss
         self._layout = layout = recipe.assignment.layout
-        self._mesh = mesh_of(layout, device)
+        self._mesh = mesh
         self.mesh, self.data_rank = self._mesh.whole, self._mesh.data_rank
         self.local_batch = (recipe.job.global_batch or 0) // layout.dp
         self._dtype = DTYPES[recipe.job.precision or "bf16"]
@@ -132,7 +133,7 @@ class Parallel:
         if layout.pp > 1:
             numbers, group = range(self._mesh.stage, layout.chunks, layout.pp), self.mesh.get_group("pp")
             stages = [
-                PipelineStage(root, number, layout.chunks, device, group=group, **stage_options(number))
+                PipelineStage(root, number, layout.chunks, self.device, group=group, **stage_options(number))
                 for number, root in zip(numbers, self._roots, strict=True)
             ]
             self._schedule = schedule_of(layout.schedule, stages, self.local_batch // layout.micro_batch)

@@ -17,13 +17,14 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import schedules
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
-from torch.nn.parallel import distributed
+from torch.nn.parallel import DistributedDataParallel, distributed
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from planner.plan.layout import DEFAULT_RANK_ORDER
 from planner.runtime.anatomy import blocks_of
 from planner.runtime.examples import preload, samples, subject_of
 from planner.runtime.fakes import fake_mode, faking, forget_value, gpu_kernels, tensors_in
+from planner.runtime.mesh import Mesh, mesh_of
 from planner.runtime.parallel import DTYPES, Parallel, Recipe
 from planner.runtime.ranks import run_apart, usable_gpus
 from planner.runtime.subjects import Inputs, any_loss, call
@@ -96,14 +97,14 @@ def _fake_rank(recipe: Recipe, rank: int) -> Rehearsal:
 
     preload(recipe.graph)
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=recipe.assignment.layout.devices)
-    memory = _CountingMemory()
+    mesh, memory = mesh_of(recipe.assignment.layout, CPU), _CountingMemory()
     with ExitStack() as stack:
         stack.enter_context(gpu_kernels())
         stack.enter_context(patch.object(schedules._PipelineSchedule, "_warmup_p2p", _no_handshake, create=True))
         stack.enter_context(patch.object(distributed, "_verify_param_shape_across_processes"))  # DDP's, by value
         stack.enter_context(faking(fake_mode()))
         memory.watching(stack)
-        parallel, inputs = _prepared(recipe)
+        parallel, inputs = _prepared(recipe, mesh)
         trained = [each for _, each in parallel.named_parameters() if each.requires_grad]
         moments = [torch.zeros_like(each) for each in 2 * trained]  # a fused AdamW needs nothing else
         memory.peak_bytes = memory.live_bytes
@@ -113,13 +114,27 @@ def _fake_rank(recipe: Recipe, rank: int) -> Rehearsal:
     return Rehearsal(counter.traffic, memory.peak_bytes)
 
 
-def _prepared(recipe: Recipe) -> tuple[Parallel, Inputs]:
+def _prepared(recipe: Recipe, mesh: Mesh) -> tuple[Parallel, Inputs]:
     layout = recipe.assignment.layout
     module, inputs = subject_of(recipe.graph, recipe.job, (recipe.job.global_batch or 0) // layout.dp)
     for parameter in module.train().parameters():
         forget_value(parameter)
     options = _stage_shapes(module, inputs, recipe) if layout.pp > 1 else lambda chunk: {}
-    return Parallel(module, recipe, CPU, any_loss, stage_options=options), inputs
+    parallel = Parallel(module, recipe, mesh, any_loss, stage_options=options)
+    if isinstance(root := parallel._roots[0], DistributedDataParallel):
+        root.register_comm_hook(root.process_group, _reduce_bucket)
+    return parallel, inputs
+
+
+def _reduce_bucket(group: Any, bucket: Any) -> Any:
+    """DDP waits for a result, which the fake group does not give."""
+    dist.all_reduce(bucket.buffer(), group=group)
+    done: torch.futures.Future[Tensor] = torch.futures.Future()
+    done.set_result(bucket.buffer())
+    return done
+
+
+_reduce_bucket.__annotations__ = {}  # DDP compares them with classes, and here they are strings
 
 
 def _stage_shapes(module: nn.Module, inputs: Inputs, recipe: Recipe) -> Callable[[int], dict[str, Any]]:

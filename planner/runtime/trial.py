@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +14,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from planner.runtime.anatomy import blocks_of, end_parameters
+from planner.runtime.cpu_ring import cpu_ring_kernel
 from planner.runtime.examples import preload, samples, subject_of
+from planner.runtime.mesh import mesh_of
 from planner.runtime.parallel import Parallel, Recipe
 from planner.runtime.ranks import run_on_ranks
 from planner.runtime.subjects import any_loss, call
@@ -42,6 +45,11 @@ def try_on_ranks(recipe: Recipe, timeout_s: float) -> list[Outcome]:
 
 
 def run_trial(recipe: Recipe, device: torch.device) -> Outcome:
+    with cpu_ring_kernel() if recipe.assignment.layout.cp > 1 and device.type == "cpu" else nullcontext():
+        return _steps(recipe, device)
+
+
+def _steps(recipe: Recipe, device: torch.device) -> Outcome:
     """In evaluation mode, since dropout and batch statistics differ between any two layouts."""
     layout, batch = recipe.assignment.layout, recipe.job.global_batch or 0
     torch.backends.cudnn.allow_tf32 = False
@@ -49,7 +57,7 @@ def run_trial(recipe: Recipe, device: torch.device) -> Outcome:
     module, inputs = subject_of(recipe.graph, recipe.job, batch)
     single = deepcopy(module.eval()).to(device)
     _freeze(single, recipe)
-    parallel = Parallel(module, recipe, device, any_loss)
+    parallel = Parallel(module, recipe, mesh_of(layout, device), any_loss)
     own = samples(inputs, parallel.data_rank * parallel.local_batch, parallel.local_batch, device)
     optimizers = [
         torch.optim.SGD(groups, LEARNING_RATE) for groups in (parallel.parameter_groups(), single.parameters())

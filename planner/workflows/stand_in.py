@@ -60,14 +60,12 @@ def for_trial(model: Model, job: Job, assignment: Assignment, *, keep_ranks: boo
     planned = assignment.layout
     layout = planned if keep_ranks or planned.devices <= MAX_LOCAL_RANKS else _fewer_ranks(planned)
     on_gpus = gpus >= layout.devices
-    if not on_gpus:  # PyTorch has no ring attention for the CPU
-        layout = replace(layout, dp=layout.dp * layout.cp, cp=1)
     layout = replace(layout, all_reduce="default", all_gather="default", reduce_scatter="default", in_network="none")
     micro_batches = planned.micro_batches(job.global_batch or 0)
     if layout.virtual_stages > 1:
         micro_batches -= micro_batches % layout.pp
     batch = micro_batches * layout.dp * layout.micro_batch
-    precision = job.precision if layout.cp > 1 else "fp32"  # ring attention has only 16-bit kernels
+    precision = job.precision if layout.cp > 1 and on_gpus else "fp32"  # their flash kernels are 16-bit
     job = job.model_copy(update={"global_batch": batch, "precision": precision, "compile": False})
     changes, scale = [], GPU_FACTOR * layout.devices if on_gpus else 1
     limits = MAX_PARAMETERS * scale, MAX_MULTIPLY_ADDS * scale

@@ -101,17 +101,17 @@ def verify(plan: Plan, timeout_s: float, progress: Callable[[float], None] = lam
         if launched:
             raise PlannerError("rank_failed", str(failure), "The first rank to fail has the cause.") from failure
         result.failures.append(str(failure))
-    result.notes += _notes(plan, small)
+    result.notes += _notes(plan, small, result.trial)
     return result if is_first_rank() else None
 
 
-def _notes(plan: Plan, small: StandIn | None) -> Iterator[str]:
+def _notes(plan: Plan, small: StandIn | None, trial: Trial | None) -> Iterator[str]:
     if plan.trainer != "pytorch":
         yield f"This is the {plan.trainer} plan's layout as plain PyTorch runs it, against the predictions for that."
     if not small:
         yield "No real rank ran, so loss and gradients are unchecked: the model is too large, and cannot be shrunk."
-    elif small.step.layout.cp < plan.layout.cp and small.step.layout.cp == 1:
-        yield "Context parallelism has no CPU kernel. The fake rank checks its traffic and memory; gradients need GPUs."
+    elif small.step.layout.cp > 1 and trial and trial.backend == "gloo":
+        yield "Context parallelism has no CPU kernel: PyTorch's ring ran the CPU's attention in place of the GPU's."
 
 
 def _recipe(step: Step) -> Recipe:
