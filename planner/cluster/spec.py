@@ -34,7 +34,7 @@ _AsTyped = BeforeValidator(_choice)
 
 
 class Calibration(Record):
-    """What `planner calibrate` fitted. Each scale multiplies a time, so above 1 is slower than the model."""
+    """Fitted by `calibrate` or `cluster probe`. Each scale multiplies a time, so above 1 is slower than the model."""
 
     compute_scale: float = Field(1, ge=0.01, le=100, description="kernels")
     host_scale: float = Field(1, ge=0.01, le=100, description="the host's work to launch them")
@@ -42,6 +42,10 @@ class Calibration(Record):
     intra_node_latency_scale: float = Field(1, ge=0.01, le=1000, description="latency inside a node")
     network_scale: float = Field(1, ge=0.01, le=1000, description="time per byte between nodes")
     network_latency_scale: float = Field(1, ge=0.01, le=1000, description="latency between nodes")
+    all_gather_scale: float = Field(1, ge=0.01, le=100, description="its time per byte on any link, on top of those")
+    reduce_scatter_scale: float = Field(1, ge=0.01, le=100, description="likewise; about 2 under gloo")
+    all_to_all_scale: float = Field(1, ge=0.01, le=100, description="likewise")
+    send_recv_scale: float = Field(1, ge=0.01, le=100, description="likewise")
     memory_offset_gib: float = Field(0, ge=-64, le=64, description="added to each device's peak")
 
 

@@ -54,6 +54,7 @@ def curves_of(span: Span, op: str, name: str, constants: Constants | None = None
     for protocol in protocols(span) if algorithm.every_protocol else ("simple",):
         links = links_of(span, protocol, constants)
         if span.ranks > 1 and (path := algorithm.path(span, op, links, constants)):
+            path = path._replace(s_per_byte=path.s_per_byte * dict(span.op_scales).get(op, 1.0))
             curves.append(_curve(span, name, protocol, links.payload, path, constants))
     return curves
 

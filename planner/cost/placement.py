@@ -19,6 +19,8 @@ FLOWS_PER_NIC = 8
 HYBRID_MESH_LINKS = 6  # of a V100 in a DGX-1; a ring through g of its eight devices can use about g of them
 TIER_LINKS = {"leaf": "leaf uplinks", "pod": "core", "site": "wan"}
 
+SCALED_OPS = ("all_gather", "reduce_scatter", "all_to_all", "send_recv")  # the links' scales are all-reduce's
+
 
 class Tier(NamedTuple):
     """A level of the network above the NICs, as one group sees it."""
@@ -42,6 +44,7 @@ class Span(NamedTuple):
     intra: str  # nvswitch, nvlink, xgmi, pcie, or host where data is copied through the host's memory
     intra_bytes_s: float  # of one member, to the others in its node
     intra_scales: tuple[float, float]  # calibration, of time per byte and of latency
+    op_scales: tuple[tuple[str, float], ...] = ()  # calibration, of single operations' time per byte
     fabric: str = ""
     network_bytes_s: float = math.inf  # the group's share of one node's NICs
     nics: float = 0  # that share, in NICs
@@ -131,7 +134,9 @@ def _within(cluster: Cluster, kinds: tuple[_Node, ...], ranks: int, local: int, 
         ((*_intra_link(cluster, node, local, stride), node.device) for node in kinds), key=lambda link: link[0]
     )
     scales = cluster.calibration.intra_node_scale, cluster.calibration.intra_node_latency_scale
-    return Span(ranks, 1, local, device.architecture, device.sms, kind, rate, scales)
+    by_op = ((op, getattr(cluster.calibration, f"{op}_scale")) for op in SCALED_OPS)
+    op_scales = tuple(pair for pair in by_op if pair[1] != 1)
+    return Span(ranks, 1, local, device.architecture, device.sms, kind, rate, scales, op_scales)
 
 
 def _across(
