@@ -90,3 +90,27 @@ def import_files(
         text.line(shlex.join(["planner", "calibrate", *found.logs, "--cluster", str(output), "-o", str(output)]))
     else:
         text.paragraph(f"Saved {output}. Correct what was assumed.")
+
+
+@command.command()
+def probe(settings: options.Set = None, output: options.Output = None, as_json: options.Json = False) -> None:
+    """Measure devices and links. For several nodes: torchrun … -m planner cluster probe -o FILE."""
+    from planner.cluster.save import save_cluster
+    from planner.files import to_json
+    from planner.report import text
+    from planner.report.cluster import show_cluster
+    from planner.report.probe import show_timings
+    from planner.workflows.probe import probe as measure
+
+    probed = measure(output.stem if output else "probed", cluster_settings(settings, None, None))
+    if probed is None:
+        return
+    if output:
+        save_cluster(probed.cluster, output)
+    if as_json:
+        typer.echo(to_json(probed.cluster.model_dump(mode="json")), nl=False)
+        return
+    show_cluster(probed.cluster)
+    show_timings(probed)
+    text.line()
+    text.paragraph(f"Saved {output}." if output else "Add -o cluster.toml to save it.")
