@@ -61,7 +61,8 @@ def read_deepspeed(path: Path, reading: Reading) -> None:
 def _read_zero(config: Settings, reading: Reading) -> None:
     layout, zero = reading.layout, int(reading.layout["zero"])
     overlap = config.flag("zero_optimization.overlap_comm", zero == 3)
-    layout["overlap_grads"] = overlap and zero > 0 and layout["pp"] == 1
+    if zero and layout["pp"] == 1:  # elsewhere DeepSpeed has no choice
+        layout["overlap_grads"] = overlap
     layout["local_weights"] = config.count("zero_optimization.zero_hpz_partition_size", 1, least=0) > 1
     optimizer = config.choice("zero_optimization.offload_optimizer.device", _OFFLOADS, False)
     optimizer |= config.flag("zero_optimization.cpu_offload")

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 
 from planner.errors import PlannerError
 from planner.files import read_document, read_text
 from planner.targets import nccl
-from planner.targets.exporters import ENVIRONMENT_FILE
+from planner.targets.exporters import ENVIRONMENT_FILE, LAUNCH_FILE
 from planner.targets.huggingface_import import read_accelerate, read_deepspeed, read_training_arguments
 from planner.targets.megatron_arguments import logged_arguments, script_arguments
 from planner.targets.megatron_import import read_megatron
@@ -16,6 +17,7 @@ from planner.targets.scripts import MARK
 from planner.targets.shell import Script, read_script
 
 _DEEPSPEED_KEYS = {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu"}
+_EXPORTED_LENGTH = re.compile(r"^# micro_batch=\d+ global_batch=\d+ seq_len=(\d{1,9})$", re.MULTILINE)
 MAX_SCRIPT_CHARACTERS = 2**20
 
 
@@ -28,6 +30,8 @@ def read_job(path: Path) -> Reading:
     # An export keeps its collective choices in a file of their own.
     if (beside := path.with_name(ENVIRONMENT_FILE)).is_file() and MARK in (environment := read_text(beside)):
         _read_environment(_script(beside, environment), reading)
+    if (beside := path.with_name(LAUNCH_FILE)).is_file() and (length := _EXPORTED_LENGTH.search(read_text(beside))):
+        reading.job.setdefault("seq_len", int(length[1]))  # no config of DeepSpeed or Accelerate has it
     return reading
 
 

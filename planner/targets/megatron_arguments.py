@@ -58,7 +58,8 @@ def script_arguments(script: Script, text: str, where: str, reading: Reading) ->
     reading.devices_per_node = _size(both, per_node, _SBATCH["devices"].search(text))
     if reading.nodes is None and "nproc_per_node" in both.values and "nnodes" not in both.values:
         reading.nodes = 1  # torchrun's default
-    if taken := [f"{name}={value}" for name, value in script.defaulted.items() if value.isdecimal() and value in words]:
+    sizes = {name: value for name, value in script.defaulted.items() if not re.search("PORT|RANK|^CUDA|^NCCL", name)}
+    if taken := [f"{name}={value}" for name, value in sizes.items() if value.isdecimal() and value in words]:
         reading.notes.append(f"The script's own defaults were taken for {', '.join(taken)}.")
     if stray := [name for word in _stray_unknowns(words[program + 1 :]) for name in unknowns(word) if name != "$@"]:
         reading.notes.append(f"{', '.join(dict.fromkeys(stray))} may add flags that were not read.")

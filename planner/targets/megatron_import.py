@@ -44,6 +44,7 @@ _HARMLESS = re.compile(
     r"tokenizer|vocab_|merge_file|make_vocab|use_mcore|distributed_(backend|timeout)|timing_|rotary_|rope_|use_rope|"
     r"mscale|nnodes|nproc|node_rank|master_|rdzv|standalone|program$|no_create_attention_mask|transformer_impl|"
     r"moe_(router|aux|z_loss|grouped_gemm|permute_fusion)|fp8_|glu_linear|activation_func_clamp|softmax_type|"
+    r"decoupled_|calculate_per_token|manual_gc|tiktoken|no_mmap|profile|"
     r"use_precision_aware|cross_entropy_fusion_impl|overlap_param_gather$|(initial|min)_loss_scale|loss_scale|hysteresis)"
 )
 # A log lists every argument. Of those that are not read, these change time or memory when they are switched on.
@@ -84,6 +85,7 @@ def _read_job(flags: Settings, reading: Reading) -> None:
         "mtp_layers": flags.optional("mtp_num_layers", least=0),
     }
     job |= {key: size for key, size in sizes.items() if size}
+    reading.accumulation = 1  # without --global-batch-size
     backend = str(flags.get("attention_backend")).rpartition(".")[2]
     kernel = {"flash": "flash2", "fused": "cudnn", "unfused": "unfused", "local": "unfused"}.get(backend)
     if flags.get("transformer_impl") == "local":

@@ -69,7 +69,10 @@ def price_job(path: Path, model: str | None, cluster: str | None, settings: Sett
             inputs = with_settings(inputs, {"global_batch": layout.dp * layout.micro_batch * reading.accumulation})
         plan = estimate_plan(replace(inputs, job=inputs.job.model_copy(update={"fix": keys})))
     except PlannerError as error:
-        raise PlannerError(error.code, f"{path}: {error.message}", error.remedy) from None
+        resize = " If the job runs on more nodes, add --nodes N." * (
+            f"{inputs.cluster.devices} devices" in error.message
+        )
+        raise PlannerError(error.code, f"{path}: {error.message}", error.remedy + resize) from None
     job = plan.job.model_copy(update={"fix": {}})
     notes = [*reading.notes, *_notes(inputs, reading, keys, names), *plan.notes]
     return plan.model_copy(update={"job": job, "notes": notes}), replace(inputs, job=job), reading

@@ -1,0 +1,148 @@
+import json
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from planner.errors import PlannerError
+from planner.plan.rules import idle_keys
+from planner.workflows.imported import price_job
+
+EXAMPLES = Path(__file__).parents[2] / "examples" / "trainers"
+SCRIPT = (EXAMPLES / "megatron_llama.sh").read_text()
+GPT = "--num-layers 24 --hidden-size 1024 --num-attention-heads 16 --seq-length 1024 --vocab-size 50257 --fp16"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def run(text, name="job.sh", model=None, **settings):
+        (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        return price_job(tmp_path / name, model, "dgx-h100", settings)[0]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("target", "file"), [("megatron", "launch.sh"), ("deepspeed", "ds_config.json"), ("accelerate", "accelerate.yaml")]
+)
+def test_an_export_reads_back_as_its_layout(seeded, tmp_path, target, file):
+    for number, (case, assignment) in enumerate(seeded.seeded_cases(target, 25)):
+        seeded.write_export(target, case, assignment, folder := tmp_path / str(number))
+        settings = {"devices": case.layout.devices}
+        try:
+            plan = price_job(folder / file, case.model, case.cluster, settings)[0]
+        except PlannerError as error:
+            assert "switches cannot" in error.message or "NCCL cannot" in error.message  # seeded without the links
+            continue
+        idle = {"overlap_grads": plan.layout.overlap_grads} if case.layout.replicas == 1 else {}
+        assert plan.layout == replace(case.layout, **idle_keys(case.model, case.layout), **idle)
+        assert (plan.job.global_batch, plan.job.optimizer) == (case.job.global_batch, case.job.optimizer)
+        assert (plan.job.precision, plan.job.seq_len) == (case.job.precision, case.job.seq_len)
+
+
+@pytest.mark.parametrize(
+    "model", ["gpt2", "llama-3.1-8b", "qwen2.5-7b", "mixtral-8x7b", "qwen3-30b-a3b", "deepseek-v3"]
+)
+def test_megatrons_flags_give_back_the_model(cli, save, model):
+    plan = save("megatron", "zero=1", model=model)
+    cli("export", "plan.json", "-o", "out")
+    again = price_job(Path("out/launch.sh"), None, "dgx-h100", {})[0]
+    assert again.model.parameters == plan["model"]["parameters"]
+    assert again.prediction.step_time_s == pytest.approx(plan["prediction"]["step_time_s"], rel=0.01)
+
+
+def test_a_script_is_priced_beside_the_recommendation(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    command = ("estimate", "--from", EXAMPLES / "megatron_llama.sh", "--cluster", "dgx-h100")
+    plan = cli(*command, "--json").json
+    layout, imported = plan["layout"], plan["imported"]
+    assert plan["model"]["parameters"] == 8_030_261_248  # Llama 3 8B
+    assert (layout["dp"], layout["tp"], layout["pp"], layout["sequence_parallel"]) == (4, 4, 2, True)
+    assert imported["unused"] == ["--grad-reduce-in-bf16"] and "$SLURM_NNODES" in imported["unresolved"]
+    assert {"setting": "--recompute-method", "yours": "uniform", "recommended": None} in imported["changes"]
+    assert imported["speedup"] > 1.2  # full recomputation alone costs a forward pass in four
+    text = cli(*command).out
+    assert text.startswith(f"Your job would be {imported['speedup']:.2f}× faster")
+    for step in text.rpartition("Next: ")[2].split(" && "):
+        assert cli(*shlex.split(step)[1:]).status == 0
+    assert json.loads(Path("recommended.json").read_text())["layout"] == imported["recommended"]["layout"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_script_saved_on_windows(read, encoding):
+    assert read(SCRIPT.replace("\n", "\r\n").encode(encoding)).layout == read(SCRIPT).layout
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        'A=2; B="--tensor-model-parallel-size ${A}"',
+        "N=8\nB=--tensor-model-parallel-size=$((N / 4))",
+        'B="--tensor-model-parallel-size 8"; B+=" --tensor-model-parallel-size 2" # the last one wins',
+        "S=big\nif [ $S = small ]; then T=1; elif [[ $S == big ]]; then T=2; else T=4; fi\n"
+        'B="--tensor_model_parallel_size $T"',
+        'export T=${T:-2}\ncat <<END\nT=4\nEND\nB="--tensor-model-parallel-size $T"',
+    ],
+)
+def test_plain_shell_is_followed(read, lines):
+    assert read(f"{lines}\ntorchrun --nproc_per_node 8 pretrain_gpt.py {GPT} --micro-batch-size 4 $B").layout.tp == 2
+
+
+def test_nothing_is_run_and_an_unknown_degree_is_not_guessed(read, tmp_path):
+    script = f"TP=$(touch {tmp_path}/ran)\npython pretrain_gpt.py {GPT} --tensor-model-parallel-size $TP"
+    with pytest.raises(PlannerError, match=r"\$TP.*--fix tp=VALUE"):
+        read(script)
+    assert read(script, fix={"tp": "4"}).layout.tp == 4
+    assert not (tmp_path / "ran").exists()
+
+
+def test_megatrons_default_batch_is_one_micro_batch_a_replica(read):
+    assert read(f"torchrun --nproc_per_node 8 pretrain_gpt.py {GPT} --micro-batch-size 4").job.global_batch == 32
+
+
+def test_a_log_with_rank_prefixes(read):
+    values = {"fp16": True, "hidden_size": 1024, "micro_batch_size": 4, "num_attention_heads": 16, "num_layers": 24}
+    values |= {"global_batch_size": 64, "num_layers_per_virtual_pipeline_stage": 3, "pipeline_model_parallel_size": 4}
+    values |= {"seq_length": 1024, "tensor_model_parallel_size": 2, "vocab_size": 50257, "world_size": 16}
+    log = "".join(f"[default0]:  {name} {'.' * (48 - len(name))} {value}\n" for name, value in values.items())
+    plan = read(f"starting\n{log}", "run.log")
+    assert (plan.cluster.nodes, plan.layout.dp, plan.layout.virtual_stages) == (2, 2, 2)
+    assert plan.model.parameters == 354_823_168  # GPT-2 medium
+    with pytest.raises(PlannerError, match="cut short"):
+        read(log.rpartition("[default0]")[0], "run.log")
+
+
+def test_a_deepspeed_config():
+    plan, _, reading = price_job(EXAMPLES / "ds_config.json", "llama-3.1-8b", "dgx-h100", {})
+    layout = plan.layout
+    assert (layout.dp, layout.micro_batch, layout.zero, layout.offload) == (8, 2, 3, "optimizer")
+    assert reading.unresolved == ["zero_optimization.reduce_bucket_size"]
+    assert reading.unused == ["zero_optimization.stage3_max_live_parameters"]
+
+
+def test_an_accelerate_config():
+    layout = price_job(EXAMPLES / "accelerate.yaml", "llama-3.1-8b", "dgx-h100", {})[0].layout
+    assert (layout.dp, layout.shard_size, layout.zero, layout.recompute) == (16, 8, 3, "full")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "named"),
+    [
+        ("a.sh", "", "holds no Megatron arguments"),
+        ("a.sh", "echo 'open\n", "line 1: a quote is never closed"),
+        ("a.sh", "A=xx\n" + "A=$A$A\n" * 40, "expand to more than"),
+        ("a.sh", f"python p.py {GPT} --micro-batch-size many", "--micro-batch-size is 'many'"),
+        ("a.sh", f"python p.py {GPT} --pipeline-model-parallel-size 5", "24 layers do not divide"),
+        ("a.sh", f"python p.py {GPT} --tensor-model-parallel-size 16", "add --nodes"),
+        ("a.json", '{"zero_optimization": {"stage": 4}}', "zero_optimization.stage is 4"),
+        ("a.json", '{"zero_optimization": {"stage": 2},}', "not valid JSON"),
+        ("a.json", '{"hidden_size": 8}', "neither a DeepSpeed config"),
+        ("a.json", '{"train_batch_size": 256, "train_micro_batch_size_per_gpu": 3}', "not a multiple"),
+        ("a.yaml", "distributed_type: XLA", "distributed_type is 'XLA'"),
+    ],
+)
+def test_bad_input_is_named(read, name, text, named):
+    with pytest.raises(PlannerError) as raised:
+        read(text, name, "gpt2")
+    assert named in str(raised.value)
