@@ -130,6 +130,9 @@ def op_cost(op: Op, setting: Setting) -> OpCost:
         rows, width_in, _ = setting.shape(op)
         share = width_in / op.width_in if op.width_in else 1
         return cost._replace(saved_bytes=op.saved_bytes * rows * share * setting.kernels.element_bytes / 2)
+    is_norm_in_fp32 = op.kind.endswith("norm") and (setting.shard.autocast or setting.kernels.element_bytes == 4)
+    if op.eager_saved and "rms_norm" in setting.software.eager and not (setting.job.compile or is_norm_in_fp32):
+        return cost._replace(saved_bytes=cost.saved_bytes + op.eager_saved * cost.output_bytes)
     return cost
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from planner.model.dimensions import Architecture, Experts, Latent
+from planner.model.eager import with_eager_saves
 from planner.model.families.common import COMPOSITE_ACTIVATIONS
 from planner.model.graph import Attention, Extent, Op, OpKind, Split
 
@@ -141,8 +142,9 @@ def _residual(shape: Architecture, name: str, branch: list[Op]) -> list[Op]:
 
 def block(shape: Architecture, window: int | None = None, routed: bool = False, cross: bool = False) -> list[Op]:
     mlp = _mixture(shape, shape.experts) if routed and shape.experts else _mlp(shape, shape.ffn)
-    return [
+    ops = [
         *_residual(shape, "attention", _self_attention(shape, window)),
         *(_residual(shape, "cross", _cross_attention(shape)) if cross else ()),
         *_residual(shape, "mlp", mlp),
     ]
+    return [with_eager_saves(shape, op) for op in ops]

@@ -90,6 +90,7 @@ class Op:
     kernel_area: float = 1  # of a convolution: width_in over the input elements per output row
     attention: Attention | None = None
     saved_bytes: float | None = None  # per row with 16-bit activations, if traced; otherwise the kind decides
+    eager_saved: float = 0  # outputs' worth that this family's unfused code saves on top of what the kind decides
 
 
 @dataclass(frozen=True)

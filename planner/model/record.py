@@ -91,6 +91,7 @@ def _body_faults(body: Body) -> Iterator[str]:
     for op in body.ops:
         positive = [op.width_in, op.width_out, op.parts, op.kernel_area, op.rows.at(1)]
         counts = [op.rows.per_token, op.rows.fixed, op.parameters, op.tied_parameters, op.experts, op.saved_bytes or 0]
+        counts.append(op.eager_saved)
         if (op.kind == "attention") != (op.attention is not None):
             yield f"operator {op.name!r} must have `attention` if and only if that is its kind"
         if heads := op.attention:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from planner.model.graph import Body, Extent, Layer, Op
 from planner.model.keys import Keys
 
@@ -33,7 +35,8 @@ def _block(side: int, before: int, after: int, stride: int, bottleneck: bool, st
     else:
         ops = _conv("first", side, (before, after), 3, stride) + _conv("second", out, (after, after), 3, 1, relu=False)
     if before != after or stride > 1:
-        ops += _conv("shortcut", side, (before, after), 1, stride, relu=False)
+        shortcut, norm = _conv("shortcut", side, (before, after), 1, stride, relu=False)
+        ops += [replace(shortcut, shares_input=True), norm]
     rows = Extent(fixed=out**2)
     ops += [Op("add", "add", after, after, rows), Op("relu", "relu", after, after, rows)]
     return Body(tuple(ops), Extent(fixed=out**2 * after))
