@@ -209,7 +209,7 @@ def without_group(cluster: Cluster, index: int) -> Cluster:
 def non_blocking(cluster: Cluster) -> Cluster:
     """The same nodes on one ideal switch, which is what planning without the network assumes."""
     keys = ("topology", "routing", "nodes_per_leaf", "oversubscription", "nodes_per_pod", "pod_oversubscription",
-            "nodes_per_site", "wan_gbps", "in_network_groups", "traffic_classes")  # fmt: skip
+            "nodes_per_site", "wan_gbps", "in_network_groups")  # fmt: skip
     update = {key: Cluster.model_fields[key].default for key in keys}
     return cluster.model_copy(update=update | {"switches": tuple(each for each in cluster.switches if each.nvlink)})
 

@@ -108,7 +108,6 @@ class Cluster(Record):
     wan_gbps: Gbps | None = Field(None, ge=1e-3, description="out of one site, in all")
     wan_latency_ms: Milliseconds = Field(10, ge=0, le=1e4, description="between sites, one way")
     in_network_groups: Count = Field(0, ge=0, description="groups that a switch reduces for at once (SHARP); 0: none")
-    traffic_classes: Count = Field(1, gt=0, description="priority classes that the fabric is set up for")
 
     groups: tuple[NodeGroup, ...] = Field((), max_length=1024, description="mixed hardware: all nodes, in rank order")
     switches: tuple[Switch, ...] = Field((), description="named wiring, in place of nodes_per_leaf and nodes_per_pod")

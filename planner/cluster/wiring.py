@@ -115,7 +115,7 @@ def host_order(cluster: Cluster) -> tuple[str, ...]:
     """The nodes' names in rank order; empty if they have none.
 
     Hosts that share a switch are neighbours, and fuller switches come first, so that groups of ranks start on
-    switch boundaries for as long as possible. Groups and sites count along the hosts as listed, so there that order stays.
+    switch boundaries for as long as possible. Groups and sites count along the listed order, which then stays.
     """
     wired = places(cluster.switches)
     hosts = expand(cluster.hosts) or list(wired)

@@ -9,7 +9,7 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
-from planner.cluster.spec import Cluster, Device
+from planner.cluster.spec import Calibration, Cluster, Device
 from planner.cluster.wiring import Level, domains, levels
 from planner.cost.fabric import SAMPLED_BLOCKS, Axes, Cut, cut_of, ecmp_share, merged, senders_out
 
@@ -43,7 +43,7 @@ class Span(NamedTuple):
     sms: int
     intra: str  # nvswitch, nvlink, xgmi, pcie, or host where data is copied through the host's memory
     intra_bytes_s: float  # of one member, to the others in its node
-    intra_scales: tuple[float, float]  # calibration, of time per byte and of latency
+    intra_scales: tuple[float, float] = (1.0, 1.0)  # calibration, of time per byte and of latency
     op_scales: tuple[tuple[str, float], ...] = ()  # calibration, of single operations' time per byte
     fabric: str = ""
     network_bytes_s: float = math.inf  # the group's share of one node's NICs
@@ -129,14 +129,20 @@ def _tier(cluster: Cluster, level: Level, cut: Cut, nics: float) -> Tier:
     return Tier(level.name, cut.blocks, cut.most, cut.crossing, cut.pairs / cut.crossing, few, many, level.latency_s)
 
 
+def calibrated(span: Span, scales: Calibration) -> Span:
+    by_op = ((op, getattr(scales, f"{op}_scale")) for op in SCALED_OPS)
+    return span._replace(
+        intra_scales=(scales.intra_node_scale, scales.intra_node_latency_scale),
+        network_scales=(scales.network_scale, scales.network_latency_scale),
+        op_scales=tuple(pair for pair in by_op if pair[1] != 1),
+    )
+
+
 def _within(cluster: Cluster, kinds: tuple[_Node, ...], ranks: int, local: int, stride: int) -> Span:
     rate, kind, device = min(
         ((*_intra_link(cluster, node, local, stride), node.device) for node in kinds), key=lambda link: link[0]
     )
-    scales = cluster.calibration.intra_node_scale, cluster.calibration.intra_node_latency_scale
-    by_op = ((op, getattr(cluster.calibration, f"{op}_scale")) for op in SCALED_OPS)
-    op_scales = tuple(pair for pair in by_op if pair[1] != 1)
-    return Span(ranks, 1, local, device.architecture, device.sms, kind, rate, scales, op_scales)
+    return calibrated(Span(ranks, 1, local, device.architecture, device.sms, kind, rate), cluster.calibration)
 
 
 def _across(
@@ -154,7 +160,6 @@ def _across(
         nodes=cut.blocks,
         fabric=cluster.fabric,
         network_bytes_s=share(slowest),
-        network_scales=(cluster.calibration.network_scale, cluster.calibration.network_latency_scale),
         nics=nics,
         siblings=cut.crossing,
         pairs=max(pairs * share(slowest) / _nic_bytes_s(cluster, slowest, devices) for pairs, devices in loads),

@@ -40,4 +40,7 @@ def show_calibration(result: Calibrated) -> None:
         text.paragraph(f"and {hidden} more with smaller errors", "  ")
     text.heading("Calibration (a scale above 1 is slower than the model)")
     pairs = zip(result.before, result.cluster.calibration, strict=True)
-    text.table(["", "", ""], [[key, f"{new:.3g}", f"was {old:.3g}" * (new != old)] for (key, old), (_, new) in pairs])
+    if moved := [[key, f"{new:.3g}", f"was {old:.3g}"] for (key, old), (_, new) in pairs if new != old]:
+        text.table(["", "", ""], moved)
+    else:
+        text.paragraph("Nothing moved.", "  ")

@@ -17,7 +17,8 @@ from planner.cluster.nvidia_smi import read_node, without_colours
 from planner.cluster.slurm import read_switches
 from planner.cluster.spec import Calibration, Cluster
 from planner.cost.collectives import bus_factor
-from planner.cost.placement import Span
+from planner.cost.placement import Span, calibrated
+from planner.cost.software import GENERIC
 from planner.errors import PlannerError
 from planner.files import Record, read_text, validate
 from planner.workflows.calibrate_fit import fit_scales
@@ -54,10 +55,7 @@ class TimedSweep(NamedTuple):
 
     def ratios(self, scales: Calibration) -> list[float]:
         """Predicted over measured."""
-        span = self.span._replace(
-            intra_scales=(scales.intra_node_scale, scales.intra_node_latency_scale),
-            network_scales=(scales.network_scale, scales.network_latency_scale),
-        )
+        span = calibrated(self.span, scales)
         return [ours / real for ours, real in zip(predict_us(span, self.sweep), self.sweep.measured_us, strict=True)]
 
 
@@ -165,6 +163,8 @@ def _add_row(found: Measurements, where: str, cluster: Cluster, row: Mapping[str
     device = row["cluster"].get("device") if isinstance(row.get("cluster"), dict) else None
     if isinstance(device, str) and _family(device.lower()) not in _families(cluster):
         found.warnings.append(f"{where}: the run was on {device}, not {cluster.device.name}.")
+    if run.software.name == GENERIC and (framework := row["job"].get("framework")):
+        found.warnings.append(f"{where}: '{framework!s:.40}' is not a known framework, so generic code is assumed.")
     memory_gib = measured.peak_memory_gib if measured.memory_kind == "device" else None
     return found.runs.append(TimedRun(where, run, measured.step_time_s, memory_gib))
 

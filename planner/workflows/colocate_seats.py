@@ -21,7 +21,7 @@ _OWN_KEYS = {"name", "nodes", "devices_per_node", "installed_per_node", "hosts",
 def shared_fabric(
     clusters: Sequence[Cluster], names: Sequence[str], spec: str | None, keys: Mapping[str, Any], hosts: str | None
 ) -> Cluster:
-    """The cluster that `spec` names, or else the plans' own. One whose size nobody gave is as large as the jobs need."""
+    """The cluster that `spec` names, or else the plans' own. One of no given size is as large as the jobs need."""
     fabric = load_cluster(spec) if spec else _common(clusters, names)
     if spec and plain_name(spec) in builtin_clusters():
         keys = {"nodes": max(fabric.nodes, sum(cluster.nodes for cluster in clusters)), **keys}
@@ -72,7 +72,7 @@ def seatings(fabric: Cluster, clusters: Sequence[Cluster]) -> list[Seating]:
 
 
 def _packed(free: list[list[str]], sizes: Sequence[int]) -> Seating:
-    """Largest job first, onto the fewest switches. A job's last hosts go where no other job has traffic, if they can."""
+    """Largest job first, onto the fewest switches. A job's last hosts go where no other has traffic, if they can."""
     seating: Seating = [[] for _ in sizes]
     crossed: set[int] = set()  # switches whose uplinks some job uses
     for job in sorted(range(len(sizes)), key=lambda job: -sizes[job]):

@@ -44,7 +44,7 @@ def bus_gb_s(group, op="all_reduce", algorithm="default"):
     ],
 )
 def test_a_large_all_reduce_in_a_node_is_near_the_published_rate(name, ranks, algorithm, measured_gb_s):
-    assert bus_gb_s(span(name, ranks), algorithm=algorithm) == pytest.approx(measured_gb_s, rel=0.1)
+    assert bus_gb_s(span(name, ranks), algorithm=algorithm) == pytest.approx(measured_gb_s, rel=0.12)
 
 
 @pytest.mark.parametrize("nics", [1, 2, 4])

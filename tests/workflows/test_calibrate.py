@@ -78,3 +78,8 @@ def test_a_file_that_cannot_be_used_is_named_with_the_cause(cli, tmp_path, text,
     run = cli("calibrate", path, "--cluster", "dgx-a100", "-o", tmp_path / "fit.toml")
     assert (run.status, (tmp_path / "fit.toml").exists()) == (2, False)
     assert words in run.err
+
+
+def test_a_misspelt_framework_is_not_passed_over(cli, tmp_path):
+    (path := tmp_path / "runs.csv").write_text("framework," + HEADER + "megatorn,gpt2,1,1024,64,1,1,0.1\n")
+    assert "line 2: 'megatorn' is not a known framework" in cli("calibrate", path, "--cluster", "dgx-a100").err

@@ -5,8 +5,6 @@ from planner.workflows.estimate import estimate_plan, step_of
 from planner.workflows.inputs import gather_inputs
 from planner.workflows.unused import unused_gains, unused_notes
 
-TREE = {"cluster.nodes_per_leaf": 2, "cluster.oversubscription": 8, "cluster.nics_per_node": 1}
-
 
 def step(target, fix, nodes=8, **settings):
     job = {"nodes": nodes, "seq_len": 2048, "global_batch": 64, "target": target, "fix": fix}
@@ -38,7 +36,7 @@ def test_sharp_is_unused_where_a_process_wide_switch_cannot_single_out_the_group
 
 
 def test_priority_helps_traffic_that_competes_with_the_gradients():
-    slow = step("megatron", {"tp": 16, "zero": 1}, global_batch=16, **TREE)
+    slow = step("megatron", {"tp": 16, "zero": 1}, global_batch=4)
     found = {each.kind: each for each in unused_gains(slow, target_named("megatron"))}["priority"]
     assert found.step_time_s == pytest.approx(slow.time_s * (1 - found.gain))
     assert f"{found.gain:.1%} of the step with traffic classes" in unused_notes(slow, target_named("megatron"))[0]
