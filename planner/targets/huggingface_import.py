@@ -25,6 +25,7 @@ _HARMLESS_IN_ACCELERATE = re.compile(
     r"use_cpu|ipex)|fsdp_(state_dict|cpu_ram|sync_module|use_orig|auto_wrap|transformer_layer|min_num|version)|"
     r"cp_comm_strategy|zero3_|gradient_clipping|multinode_launcher|hostfile"
 )
+_OPTIMIZERS = {"adam": "adamw", "adamw": "adamw", "fusedadam": "adamw", "sgd": "sgd", "muon": "muon"}
 _OFFLOADS = {"none": False, "cpu": True}
 _STRATEGIES = {
     "true": 3, "false": 2, "full_shard": 3, "shard_grad_op": 2, "no_shard": 0, "hybrid_shard": 3,
@@ -44,9 +45,10 @@ def read_deepspeed(path: Path, reading: Reading) -> None:
     precisions = [name for name in ("bf16", "bfloat16", "fp16") if config.flag(f"{name}.enabled")]
     if precisions or not any(config.is_open(f"{name}.enabled") for name in ("bf16", "bfloat16", "fp16")):
         reading.job["precision"] = {"bfloat16": "bf16"}.get(precisions[0], precisions[0]) if precisions else "fp32"
-    optimizers = {"adam": "adamw", "adamw": "adamw", "sgd": "sgd", "muon": "muon"}
-    if optimizer := config.choice("optimizer.type", optimizers, ""):
-        reading.job["optimizer"] = optimizer
+    if (optimizer := str(config.get("optimizer.type") or "").lower()) in _OPTIMIZERS:
+        reading.job["optimizer"] = _OPTIMIZERS[optimizer]
+    elif optimizer:
+        reading.unused.append(f"optimizer.type={config.get('optimizer.type')}")
     _read_zero(config, reading)
     _read_batch(config, reading)
     if pp > 1:
@@ -97,7 +99,8 @@ def _read_batch(config: Settings, reading: Reading) -> None:
 def read_accelerate(path: Path, reading: Reading) -> None:
     config = Settings(flattened(read_document(path)), str(path))
     kinds = {"no": "ddp", "false": "ddp", "multi_gpu": "ddp", "fsdp": "fsdp", "deepspeed": "deepspeed"}  # YAML reads NO
-    kind = config.choice("distributed_type", kinds, "ddp")
+    if not (kind := config.choice("distributed_type", kinds, "")):
+        config.refuse("distributed_type", "Write NO, MULTI_GPU, FSDP or DEEPSPEED.")
     reading.nodes, reading.devices = config.optional("num_machines"), config.optional("num_processes")
     precisions = {"no": "fp32", "false": "fp32", "bf16": "bf16", "fp16": "fp16", "fp8": "fp8"}
     if precision := config.choice("mixed_precision", precisions, ""):

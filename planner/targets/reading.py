@@ -66,7 +66,7 @@ class Settings:
         except (TypeError, ValueError, OverflowError):
             number = math.nan
         if not 0 <= number <= MAX_NUMBER:
-            self.refuse(name, "Write a number that is not negative.")
+            self.refuse(name, "Write a number, from 0 up.")
         return number
 
     def optional(self, name: str, least: int = 1) -> int | None:
@@ -94,7 +94,7 @@ class Settings:
         if (value := self.get(name)) is None:
             return default
         if (word := str(value).strip().lower()) not in meanings:
-            self.refuse(name, f"planner can price {', '.join(meanings)}.")
+            self.refuse(name, f"Use one that can be priced: {', '.join(meanings)}.")
         return meanings[word]
 
     def unused(self, harmless: re.Pattern[str]) -> list[str]:

@@ -96,7 +96,7 @@ def _with_own_loss(target: Target, inputs: Inputs, plan: Plan) -> Assignment:
     assignment, layout = assignment_of(plan), plan.layout
     if target.name == plan.trainer or layout.loss in target.values("loss") or "loss" in inputs.job.fix:
         return assignment
-    layouts = [replace(layout, loss=loss) for loss in ("fused", "chunked", "plain") if loss in target.values("loss")]  # type: ignore[arg-type]
+    layouts = [replace(layout, loss=loss) for loss in ("fused", "chunked", "plain") if loss in target.values("loss")]
     case = Case(inputs.model, inputs.cluster, inputs.job, layout)
     return replace(
         assignment, layout=min(layouts, key=lambda each: len(objections(target, replace(case, layout=each))))

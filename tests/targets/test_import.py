@@ -139,6 +139,7 @@ def test_an_accelerate_config():
         ("a.json", '{"zero_optimization": {"stage": 2},}', "not valid JSON"),
         ("a.json", '{"hidden_size": 8}', "neither a DeepSpeed config"),
         ("a.json", '{"train_batch_size": 256, "train_micro_batch_size_per_gpu": 3}', "not a multiple"),
+        ("a.yaml", "distributed_type:", "distributed_type is None"),
         ("a.yaml", "distributed_type: XLA", "distributed_type is 'XLA'"),
     ],
 )
