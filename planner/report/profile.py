@@ -6,9 +6,11 @@ from planner.model.graph import Body, Layer, Model
 from planner.report import text
 from planner.workflows.profile import Profiled
 
+_PREFIXES = (("P", 1e15), ("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3))
+
 
 def _flops(flops: float) -> str:
-    unit, scale = next((pair for pair in (("T", 1e12), ("G", 1e9), ("M", 1e6)) if flops >= pair[1]), ("", 1))
+    unit, scale = next((pair for pair in _PREFIXES if flops >= pair[1]), ("", 1))
     return f"{text.figure(flops / scale)} {unit}FLOP"
 
 

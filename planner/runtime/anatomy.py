@@ -11,8 +11,10 @@ from planner.errors import PlannerError
 from planner.model.graph import Layer, Model, Split
 
 # A traced operator is named for its module. For a graph that was read from a config, these are transformers' names.
-_COLUMN = re.compile(r"(^|\.)([qkv]_proj|gate_proj|up_proj|fc1|query|key|value|intermediate\.dense)$")
-_ROW = re.compile(r"(^|\.)(o_proj|out_proj|down_proj|fc2|output\.dense|self_attn\.dense)$")
+_COLUMN = re.compile(
+    r"(^|\.)([qkv]_proj|gate_proj|up_proj|fc1|query|key|value|intermediate\.dense|query_key_value|dense_h_to_4h)$"
+)
+_ROW = re.compile(r"(^|\.)(o_proj|out_proj|down_proj|fc2|output\.dense|(self_attn|attention)\.dense|dense_4h_to_h)$")
 _HEAD_NORM = re.compile(r"\.[qk]_(layer)?norm$")
 _INPUT = re.compile(r"embed(?!_out)|\bwte\b|\bwpe\b|project_in|vision_tower|multi_modal_projector")
 

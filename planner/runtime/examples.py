@@ -24,7 +24,7 @@ def example(plan: Plan) -> Subject:
 
     A model from a config is on the meta device, so that `parallelize` allocates only this rank's share of it.
     """
-    return subject_of(model_of(plan.model), plan.job, (plan.job.global_batch or 0) // plan.layout.dp, on_meta=True)
+    return _built(model_of(plan.model), plan.job, (plan.job.global_batch or 0) // plan.layout.dp, on_meta=True)
 
 
 def preload(graph: Model) -> None:
@@ -43,7 +43,15 @@ def _config_of(graph: Model) -> dict[str, object]:
     return graph.config
 
 
-def subject_of(graph: Model, job: Job, batch: int, *, on_meta: bool = False) -> Subject:
+def subject_of(graph: Model, job: Job, batch: int) -> Subject:
+    """As it was priced, which is with the parameters that its own code freezes trained too."""
+    module, inputs = _built(graph, job, batch, on_meta=False)
+    for parameter in module.parameters():
+        parameter.requires_grad_(parameter.is_floating_point())
+    return module, inputs
+
+
+def _built(graph: Model, job: Job, batch: int, *, on_meta: bool) -> Subject:
     """The model in fp32, the same on every rank, with a batch of distinct samples."""
     torch.manual_seed(0)
     if factory := factory_of(graph):
@@ -52,7 +60,7 @@ def subject_of(graph: Model, job: Job, batch: int, *, on_meta: bool = False) -> 
             message = f"{factory} now builds {parameters:,} parameters, and the plan is for {graph.parameters:,}."
             raise PlannerError("wrong_model", message, "Plan again.")
         inputs = at_length(inputs, job.seq_len) if job.seq_len and job.seq_len != seq_len_of(inputs) else inputs
-        return module.float().requires_grad_(), _varied(inputs, batch)
+        return module.float(), _varied(inputs, batch)
     with torch.device("meta") if on_meta else nullcontext():
         module = pretrained.build(_config_of(graph), eager_attention=job.attention == "unfused")
     has_images = graph.default_seq_len is None or is_traced(graph.layers[0])

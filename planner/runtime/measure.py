@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import replace
+from operator import add
 from typing import Any
 from unittest.mock import patch
 
@@ -28,25 +29,22 @@ Times = tuple[float, ...]  # forward and backward
 
 
 def measure(trace: Trace, progress: Callable[[float], None]) -> Model:
-    """A layer that also holds what lies between two blocks is left to the roofline."""
+    """A block's layer also holds whatever the model computes between the block before and it."""
     bench, model = _Bench(trace), trace.model
     blocks = [layer for layer in model.layers if layer.role == "block"]
-    starts = [trace.blocks[0].start, *(block.end for block in trace.blocks)]
-    alone = zip(blocks, trace.blocks, starts, strict=False)
-    examples = {layer.body: block for layer, block, start in alone if block.start == start}
+    numbers = {layer.body: number for number, layer in enumerate(blocks)}
     product, memory_gib = product_of(bench.device)
     _check_memory(model, trace.batch, memory_gib * 2**30, bench.dtype.itemsize)
     times: dict[Body, Times] = {}
     try:
         with redirect_stdout(sys.stderr):
-            for body, block in examples.items():
-                times[body] = bench.block(block)
-                progress(len(times) / (len(examples) + 1))
-            if len(blocks) < len(model.layers):
-                ends = bench.ends()
-                times |= {
-                    x.body: ends[:2] if x.role == "input" else ends[2:] for x in model.layers if x.role != "block"
-                }
+            gaps = bench.gaps() if len(model.layers) > 1 else [(0.0, 0.0)]
+            for body, number in numbers.items():
+                progress((len(times) + 1) / (len(numbers) + 1))
+                block = trace.blocks[number]
+                is_apart = number and block.start > trace.blocks[number - 1].end
+                times[body] = tuple(map(add, bench.block(block), gaps[number] if is_apart else (0, 0)))
+            times |= {x.body: gaps[0 if x.role == "input" else -1] for x in model.layers if x.role != "block"}
     except Exception as error:
         message = f"{model.name} did not run on {product}: {cause_of(error)}."
         raise PlannerError("unmeasurable", message, "Try a shorter --seq-len, or leave out --measure.") from error
@@ -86,6 +84,9 @@ class _Bench:
             return torch.full(fake.shape, fake.dtype == torch.bool, dtype=dtype, device=self.device)
         return torch.randn(fake.shape, dtype=dtype, device=self.device).mul_(scale).requires_grad_(fake.requires_grad)
 
+    def _reals(self, tree: Any) -> Any:
+        return tree_map_only(Tensor, self._real, tree)
+
     @contextmanager
     def _made_real(self, modules: Iterable[nn.Module]) -> Iterator[list[Tensor]]:
         made: dict[int, Tensor] = {}
@@ -100,7 +101,7 @@ class _Bench:
             yield list(made.values())
 
     def block(self, block: Call) -> Times:
-        args, kwargs = tree_map_only(Tensor, self._real, (block.args, block.kwargs))
+        args, kwargs = self._reals((block.args, block.kwargs))
         repeats = (
             4 if self.device.type == "cuda" else 1
         )  # in a step, a layer's launches run under the last one's kernels
@@ -117,31 +118,36 @@ class _Bench:
         with self._made_real(block.module.modules()):
             return medians(trial)
 
-    def ends(self) -> Times:
-        """The input layer's times, then the head's: the whole model runs, with each block returning a stored result."""
+    def gaps(self) -> list[Times]:
+        """Before each block and after the last: the whole model runs, with each block returning a stored result."""
         blocks = self.trace.blocks
-        results = [tree_map_only(Tensor, self._real, block.output) for block in blocks]
-        inputs = tree_map_only(Tensor, self._real, self.trace.inputs)
+        results = [self._reals(block.output) for block in blocks]
+        inputs = self._reals(self.trace.inputs)
         entries: list[tuple[float, list[Tensor]]] = []
 
         def stand_in(*args: Any, **kwargs: Any) -> Any:
-            entries.append((now(self.device), [each for each in tensors_in((args, kwargs)) if each.grad_fn]))
+            entries.append((now(self.device), tensors_in((args, kwargs))))
             return results[len(entries) - 1]
 
         def trial() -> Times:
             entries.clear()
             start = now(self.device)
-            output = call(self.module, inputs)
-            end, loss = now(self.device), any_loss(output)
-            before = now(self.device)
-            loss.backward(retain_graph=True)  # type: ignore[no-untyped-call]
-            middle, embedded = now(self.device), entries[0][1]
-            torch.autograd.backward(embedded, [each.detach() for each in embedded])
-            return entries[0][0] - start, now(self.device) - middle, end - entries[-1][0], middle - before
+            loss = any_loss(call(self.module, inputs))
+            entries.append((now(self.device), [loss]))
+            times, seen = [], set[int]()
+            for reached, tensors in entries:
+                new = [each for each in tensors if each.grad_fn and id(each) not in seen]
+                seen.update(map(id, new))
+                before = now(self.device)
+                torch.autograd.backward(new, [each.detach() for each in new], retain_graph=True)
+                times += [reached - start, now(self.device) - before]
+                start = reached
+            return tuple(times)
 
         inside = {each for block in blocks for each in block.module.modules()}
         with ExitStack() as stack:
             stack.enter_context(self._made_real(each for each in self.module.modules() if each not in inside))
             for module in {block.module for block in blocks}:
                 stack.enter_context(patch.dict(vars(module), forward=stand_in))
-            return medians(trial)
+            times = medians(trial)
+        return list(zip(times[::2], times[1::2], strict=True))

@@ -119,6 +119,7 @@ class Parallel:
         self._uses_ddp = not layout.zero and layout.tp == layout.pp == 1
         self._uses_fsdp = bool(layout.zero) or (layout.dp > 1 and not self._uses_ddp)
         self._tied: list[tuple[nn.Module, str]] = []
+        self._buckets: list[tuple[nn.Parameter, Tensor]] = []  # each gradient's place in DDP's buckets
         self._structure: Any = None
         self._loss_scale = 1.0
         if hasattr(settings := getattr(model, "config", None), "get_text_config"):
@@ -237,17 +238,24 @@ class Parallel:
         """Sharded gradients are reduced after every micro-batch, which frees them; whole ones after the last."""
         root: Any = self._roots[0]
         size, losses = self._layout.micro_batch, []
+        for parameter, bucket in self._buckets:
+            if parameter.grad is None:  # or it would accumulate in a second copy, beside DDP's bucket
+                parameter.grad = bucket.zero_()
         for start in range(0, self.local_batch, size):
             waits = not self._layout.zero and self._layout.dp > 1 and start + size < self.local_batch
+            is_ddp = isinstance(root, DistributedDataParallel)
+            waits = waits and bool(self._buckets or start or not is_ddp)  # its first reduction puts them in the buckets
             if self._uses_fsdp and not self._layout.zero:
                 root.set_requires_gradient_sync(not waits)
             piece = {
                 key: x[start : start + size] if isinstance(x, Tensor) and x.dim() else x for key, x in flat.items()
             }
-            with root.no_sync() if waits and self._uses_ddp else nullcontext():
+            with root.no_sync() if waits and is_ddp else nullcontext():
                 loss = self._staged_loss(root, piece)
                 (loss * size / self.local_batch).backward()  # type: ignore[no-untyped-call]
             losses.append(loss.detach())
+        if isinstance(root, DistributedDataParallel):
+            self._buckets = [(each, each.grad) for each in root.parameters() if each.grad is not None]
         return losses
 
     def _pipelined(self, flat: dict[str, Any]) -> list[Tensor]:

@@ -33,6 +33,7 @@ def build(config: Mapping[str, Any], dtype: torch.dtype = torch.float32, *, eage
     # A key with a leading underscore, or one that names an implementation, could make transformers fetch a kernel.
     keys = {key: value for key, value in _without_code(config).items() if key not in ("dtype", "torch_dtype")}
     family = str(keys.pop("model_type", "")).strip().lower()
+    family = "deepseek_v3" if family == "kimi_k2" else family  # it is that model under another name
     if family not in transformers.CONFIG_MAPPING:
         message = f"transformers {transformers.__version__} has no model_type {family!r:.60}."
         remedy = suggest(
@@ -44,6 +45,8 @@ def build(config: Mapping[str, Any], dtype: torch.dtype = torch.float32, *, eage
     try:
         settings = transformers.AutoConfig.for_model(family, **keys)
         settings.use_cache = settings.get_text_config().use_cache = False
+        for name in [each for each in vars(settings) if each.endswith("layerdrop")]:  # every rank must run every layer
+            setattr(settings, name, 0.0)
         classes = (getattr(transformers, name, None) for name in [*(keys.get("architectures") or ()), *usual])
         chosen = next(each for each in classes if isinstance(settings, getattr(each, "config_class", None) or ()))
         options = {"attn_implementation": "eager"} if eager_attention else {}

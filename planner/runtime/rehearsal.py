@@ -102,6 +102,7 @@ def _fake_rank(recipe: Recipe, rank: int) -> Rehearsal:
         stack.enter_context(gpu_kernels())
         stack.enter_context(patch.object(schedules._PipelineSchedule, "_warmup_p2p", _no_handshake, create=True))
         stack.enter_context(patch.object(distributed, "_verify_param_shape_across_processes"))  # DDP's, by value
+        stack.enter_context(patch.object(dist, "_compute_bucket_assignment_by_size", _settled_buckets(recipe)))
         stack.enter_context(faking(fake_mode()))
         memory.watching(stack)
         parallel, inputs = _prepared(recipe, mesh)
@@ -123,7 +124,28 @@ def _prepared(recipe: Recipe, mesh: Mesh) -> tuple[Parallel, Inputs]:
     parallel = Parallel(module, recipe, mesh, any_loss, stage_options=options)
     if isinstance(root := parallel._roots[0], DistributedDataParallel):
         root.register_comm_hook(root.process_group, _reduce_bucket)
+        root.reducer = _SettledReducer(root.reducer)  # type: ignore[assignment]
+        parallel.step(inputs)  # DDP's first step differs from the rest
     return parallel, inputs
+
+
+class _SettledReducer:
+    """After one step DDP's ranks agree on new buckets, by values that fake tensors do not have."""
+
+    def __init__(self, reducer: Any) -> None:
+        self._reducer = reducer
+
+    def _rebuild_buckets(self) -> bool:
+        return False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._reducer, name)
+
+
+def _settled_buckets(recipe: Recipe) -> Callable[..., Any]:
+    """DDP's buckets as they will be, in place of the single one that it starts with."""
+    assign, cap_bytes = dist._compute_bucket_assignment_by_size, 2**20 * (recipe.assignment.layout.bucket_mib or 25)
+    return lambda tensors, _, *rest: assign(tensors, [round(cap_bytes)], *rest)
 
 
 def _reduce_bucket(group: Any, bucket: Any) -> Any:
