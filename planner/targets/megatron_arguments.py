@@ -13,6 +13,7 @@ _LOGGED = re.compile(r"(?<![\w.])([a-z]\w*) \.{3,} (.*)$", re.MULTILINE)
 _TELLTALES = ("--micro-batch-size", "--num-layers", "--encoder-num-layers", "--tensor-model-parallel-size")
 # Flags whose name in the log is another, with the value that they stand for if they take none.
 _RENAMED = {
+    "bert_no_binary_head": ("bert_binary_head", False),
     "disable_bias_linear": ("add_bias_linear", False),
     "no_overlap_p2p_communication": ("overlap_p2p_comm", False),
     "torch_fsdp2_no_reshard_after_forward": ("torch_fsdp2_reshard_after_forward", False),

@@ -55,8 +55,9 @@ def config_from_flags(flags: Settings, reading: Reading) -> dict[str, Any] | Non
 
 
 def _classic(flags: Settings, ffn: int, attention_dropout: float, dropout: float) -> dict[str, Any]:
-    if "bert" in f"{flags.get('program')} {flags.get('tokenizer_type')}".lower():
-        head = "PreTraining" if "bert_no_binary_head" not in flags.values else "MaskedLM"
+    binary_head = flags.flag("bert_binary_head", True)
+    if not binary_head or "bert" in f"{flags.get('program')} {flags.get('tokenizer_type')}".lower():
+        head = "PreTraining" if binary_head else "MaskedLM"
         return {"model_type": "bert", "architectures": [f"BertFor{head}"], "intermediate_size": ffn} | {
             "attention_probs_dropout_prob": attention_dropout,
             "hidden_dropout_prob": dropout,

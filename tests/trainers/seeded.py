@@ -15,6 +15,7 @@ from functools import cache
 from itertools import pairwise
 from pathlib import Path
 
+from planner.cluster.hosts import with_hosts
 from planner.cluster.load import load_cluster
 from planner.model.config import model_from_config
 from planner.model.load import load_model
@@ -83,7 +84,9 @@ def shortened(name, layers):
 
 @cache
 def cluster_of(name, devices):
-    return load_cluster(name, nodes=max(1, devices // 8), devices_per_node=min(devices, 8), in_network_groups=8)
+    """The nodes of a dgx-b200 have names, which the scripts handle differently."""
+    cluster = load_cluster(name, nodes=max(1, devices // 8), devices_per_node=min(devices, 8), in_network_groups=8)
+    return with_hosts(cluster, f"node[1-{cluster.nodes}]") if name == "dgx-b200" else cluster
 
 
 def draw_layout(rng, target, model):
