@@ -34,6 +34,3 @@ Allow = Annotated[list[str] | None, Option("--allow", metavar="NAME", help="Perm
 Tokens = Annotated[str | None, Option("--tokens", metavar="T", help="Tokens in the whole run, as 2T: days and cost.")]
 Output = Annotated[Path | None, Option("-o", "--output", metavar="FILE", help="Save the result.")]
 Json = Annotated[bool, Option("--json", help="Print only JSON on stdout.")]
-Hosts = Annotated[
-    str | None, Option("--hosts", metavar="LIST", help="The hosts that the job was allotted, as a Slurm host list.")
-]

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from math import ceil
 from typing import NamedTuple
 
-from planner.cost.layers import contention_of, copies_reduction, shards_reduction
+from planner.cost.layers import contention_of
 from planner.cost.pricing import Pricing
+from planner.cost.sharding import copies_reduction, shards_reduction
 from planner.cost.sites import Call, Site
 from planner.cost.state import gathers_each_pass, gradient_bytes, reduces_each_pass
 from planner.plan.layout import Layout

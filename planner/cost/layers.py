@@ -6,14 +6,13 @@ from math import log, sqrt
 from typing import NamedTuple
 
 from planner.cost.pricing import Pricing
+from planner.cost.sharding import sharded
 from planner.cost.sites import Call, Group, Site, algorithm_for
-from planner.cost.state import gathers_each_pass, gradient_bytes, reduces_each_pass
 from planner.cost.units import Unit
 from planner.cost.work import Transfer, Work
-from planner.plan.layout import Layout, Strategy
+from planner.plan.layout import Layout, Recompute, Strategy
 
 CAUSES = ("compute", "recompute", "host", "tensor", "context", "expert", "weights", "gradients", "offload")
-SHARDING_LAUNCHES = 4  # a gather or a reduction of shards costs the host as much as so many collectives: hooks, copies
 
 
 class Exposed(NamedTuple):
@@ -24,6 +23,26 @@ class Exposed(NamedTuple):
     expert_s: float = 0
     network_s: float = 0  # of these calls' whole time, the part between nodes
     calls: tuple[Call, ...] = ()
+
+
+NOT_EXPOSED = Exposed()
+
+
+class Passes(NamedTuple):
+    """A layer's kernels with the model-parallel traffic that they wait for: all that sharding does not change."""
+
+    forward_s: float
+    backward_s: float
+    forward_host_s: float
+    backward_host_s: float
+    deferrable_s: float
+    held_bytes: float
+    working_bytes: float
+    compute_s: float
+    redo_s: float
+    forward: Exposed
+    backward: Exposed
+    again: Exposed
 
 
 class LayerCost(NamedTuple):
@@ -53,71 +72,39 @@ def contention_of(pricing: Pricing, group: Group) -> float:
 
 
 def layer_cost(pricing: Pricing, unit: Unit, site: Site, layout: Layout, strategy: Strategy) -> LayerCost:
-    work, state = pricing.work(unit, site.device, layout), pricing.state(unit, site, layout)
-    forward, backward = _model_parallel(pricing, work, site, layout)
-    trains = unit.training != "frozen"
-    recompute = strategy.recompute if trains and unit.role == "block" else "none"
-    redo_s, redo_launches, held_bytes = 0.0, 0.0, work.saved_bytes
-    if recompute != "none":
-        redo_s, redo_launches, held_bytes = work.full if recompute == "full" else work.selective
-        held_bytes = min(held_bytes, work.saved_bytes)
-    again = forward if recompute == "full" else Exposed()
-    working_bytes = work.working_bytes + work.saved_bytes - held_bytes
-    forward_s = work.forward_s + forward.tensor_s + forward.context_s + forward.expert_s
-    backward_s = work.backward_s + redo_s + sum(backward[:3]) + sum(again[:3])
+    passes = passes_of(pricing, unit, site, layout, strategy.recompute)
+    shards = sharded(pricing, unit, site, layout, strategy.reshard)
+    forward, backward, again = passes.forward, passes.backward, passes.again
+    held_bytes, working_bytes = passes.held_bytes, passes.working_bytes + shards.working_bytes
 
-    reshard = strategy.reshard and trains and (unit.role == "block" or pricing.software.sharding == "zero")
-    gather, regather, reduce = _sharding_calls(pricing, unit, site, layout, reshard)
-    gather_s, regather_s, reduce_s = (sum([call.time_s for call in calls]) for calls in (gather, regather, reduce))
     contention = contention_of(pricing, site.dense.shards)
-    copy_s = pricing.kernels(site.device).stream_s(2 * state.gathered_bytes, 0)  # out of the gather's buffer
-    weights_s = overlapped_s(gather_s, forward_s, contention) + copy_s
-    cover_s = backward_s if layout.overlap_grads else 0
-    behind_s = overlapped_s(regather_s + reduce_s, cover_s, contention) + copy_s * reshard
-    gradients_s = behind_s * reduce_s / (regather_s + reduce_s) if reduce_s else 0
+    weights_s = overlapped_s(shards.gather_s, passes.forward_s, contention) + shards.forward_copy_s
+    cover_s, late_s = passes.backward_s if layout.overlap_grads else 0, shards.regather_s + shards.reduce_s
+    behind_s = overlapped_s(late_s, cover_s, contention) + shards.backward_copy_s
+    gradients_s = behind_s * shards.reduce_s / late_s if shards.reduce_s else 0
 
-    out_bytes = back_bytes = host_held_bytes = 0.0
-    if strategy.offload:
-        out_bytes = back_bytes = host_held_bytes = held_bytes
-        working_bytes, held_bytes = working_bytes + 2 * held_bytes, 0
-    if layout.offload in ("optimizer", "parameters") and reduces_each_pass(pricing.software, layout):
-        shard_bytes = state.gathered_bytes / site.dense.shards.ranks * (layout.offload == "parameters")
-        owned = pricing.parameters(unit, layout)
-        gradients = owned[0].trained / site.dense.shards.ranks + owned[1].trained / site.routed.shards.ranks
-        out_bytes, back_bytes = out_bytes + shard_bytes, back_bytes + shard_bytes * reshard + 4 * gradients
+    host_held_bytes = held_bytes if strategy.offload else 0.0
+    held_bytes, working_bytes = held_bytes - host_held_bytes, working_bytes + 2 * host_held_bytes
     host_link = site.device.host_gb_s * 1e9
-    out_s, back_s = max(0, out_bytes / host_link - forward_s), max(0, back_bytes / host_link - backward_s)
+    out_s = max(0, (host_held_bytes + shards.forward_host_bytes) / host_link - passes.forward_s)
+    back_s = max(0, (host_held_bytes + shards.backward_host_bytes) / host_link - passes.backward_s)
 
-    forward_s += weights_s + out_s
-    backward_s += behind_s + back_s
-    launch_s = pricing.launch_s(layout)
-    call_s = pricing.constants.collective_launch_s * pricing.cluster.calibration.host_scale
-    forward_calls = len(forward.calls) + SHARDING_LAUNCHES * bool(state.gathered_bytes)
-    backward_calls = len(backward.calls) + len(again.calls) + SHARDING_LAUNCHES * (bool(reduce) + bool(regather))
-    paced_forward_s = _paced_s(forward_s, work.forward_launches * launch_s + forward_calls * call_s)
-    paced_backward_s = _paced_s(
-        backward_s, (work.backward_launches + redo_launches) * launch_s + backward_calls * call_s
-    )
-
-    if state.gathered_bytes:  # this layer's and the next one's weights, and its whole gradient with the reduced copy
-        trained = sum(counts.trained for counts in pricing.parameters(unit, layout))
-        reduced_bytes = gradient_bytes(pricing.software, pricing.job, layout)
-        working_bytes += state.gathered_bytes * (1 + reshard) + trained * (pricing.element_bytes + reduced_bytes)
-    resident_bytes = state.weight_bytes + state.gradient_bytes + state.optimizer_bytes
-    resident_bytes += 0 if reshard or (strategy.reshard and not trains) else state.gathered_bytes
-    if not pricing.software.gradient_buffer and layout.zero and layout.micro_batches(pricing.global_batch) == 1:
-        held_bytes = max(0, held_bytes - state.gradient_bytes)  # a gradient is born as its activations are freed
+    forward_s, backward_s = passes.forward_s + weights_s + out_s, passes.backward_s + behind_s + back_s
+    paced_forward_s = paced_s(forward_s, passes.forward_host_s + shards.forward_host_s)
+    paced_backward_s = paced_s(backward_s, passes.backward_host_s + shards.backward_host_s)
+    if layout.micro_batches(pricing.global_batch) == 1:
+        held_bytes = max(0, held_bytes - shards.unborn_bytes)
     return LayerCost(
         paced_forward_s,
         paced_backward_s,
-        work.weight_s if recompute == "none" else 0,
+        passes.deferrable_s,
         held_bytes,
-        resident_bytes,
+        shards.resident_bytes,
         working_bytes,
         host_held_bytes,
         (
-            work.forward_s + work.backward_s,
-            redo_s,
+            passes.compute_s,
+            passes.redo_s,
             paced_forward_s - forward_s + paced_backward_s - backward_s,
             forward.tensor_s + backward.tensor_s + again.tensor_s,
             forward.context_s + backward.context_s + again.context_s,
@@ -127,24 +114,62 @@ def layer_cost(pricing: Pricing, unit: Unit, site: Site, layout: Layout, strateg
             out_s + back_s,
         ),
         forward.network_s + backward.network_s + again.network_s,
-        (*forward.calls, *backward.calls, *again.calls, *gather, *regather, *reduce),
+        (*forward.calls, *backward.calls, *again.calls, *shards.calls),
     )
 
 
-def _paced_s(device_s: float, host_s: float) -> float:
-    """The slower of the device and the host that feeds it, rounded off: long and short kernels alternate."""
-    return float((device_s**4 + host_s**4) ** 0.25)
-
-
-def _model_parallel(pricing: Pricing, work: Work, site: Site, layout: Layout) -> tuple[Exposed, Exposed]:
-    """The forward and the backward pass's waits for tensor, context and expert traffic."""
+def passes_of(pricing: Pricing, unit: Unit, site: Site, layout: Layout, recompute: Recompute) -> Passes:
+    work = pricing.work(unit, site.device, layout)
+    if unit.training == "frozen" or unit.role != "block":
+        recompute = "none"
     key = (
         id(work), *site[1:5], layout.overlap_tp, layout.overlap_experts, layout.dispatcher,
         layout.all_reduce, layout.all_gather, layout.reduce_scatter,
     )  # fmt: skip
-    if key not in pricing.memo:
-        pricing.memo[key] = tuple(_exposed(pricing, work, site, layout, forward) for forward in (True, False))
-    return pricing.memo[key]  # type: ignore[no-any-return]
+    if (known := pricing.memo.get(key)) is None:
+        known = pricing.memo[key] = {way: _exposed(pricing, work, site, layout, way) for way in (True, False)}
+    if recompute not in known:
+        again = known[True] if recompute == "full" else NOT_EXPOSED
+        if recompute == "full" and not all(each.redone for each in work.transfers):
+            redone = work._replace(transfers=tuple(each for each in work.transfers if each.redone))
+            again = _exposed(pricing, redone, site, layout, True)
+        known[recompute] = _passes(pricing, work, layout, recompute, known[True], known[False], again)
+    return known[recompute]  # type: ignore[no-any-return]
+
+
+def _passes(
+    pricing: Pricing,
+    work: Work,
+    layout: Layout,
+    recompute: Recompute,
+    forward: Exposed,
+    backward: Exposed,
+    again: Exposed,
+) -> Passes:
+    redo_s, redo_launches, held_bytes = 0.0, 0.0, work.saved_bytes
+    if recompute != "none":
+        redo_s, redo_launches, held_bytes = work.full if recompute == "full" else work.selective
+        held_bytes = min(held_bytes, work.saved_bytes)
+    launch_s, call_s = pricing.launch_s(layout), pricing.collective_launch_s
+    return Passes(
+        work.forward_s + sum(forward[:3]),
+        work.backward_s + redo_s + sum(backward[:3]) + sum(again[:3]),
+        work.forward_launches * launch_s + len(forward.calls) * call_s,
+        (work.backward_launches + redo_launches) * launch_s + (len(backward.calls) + len(again.calls)) * call_s,
+        work.weight_s if recompute == "none" else 0,
+        held_bytes,
+        work.working_bytes + work.saved_bytes - held_bytes,
+        work.forward_s + work.backward_s,
+        redo_s,
+        forward,
+        backward,
+        again,
+    )
+
+
+def paced_s(device_s: float, host_s: float) -> float:
+    """The slower of the device and the host that feeds it, rounded off: long and short kernels alternate."""
+    return float((device_s**4 + host_s**4) ** 0.25)
 
 
 def _exposed(pricing: Pricing, work: Work, site: Site, layout: Layout, forward: bool) -> Exposed:
@@ -178,38 +203,3 @@ def _deduplicated(transfer: Transfer, group: Group, layout: Layout) -> float:
         return 1
     places = group.span.nodes if group.span.crosses_network else group.ranks
     return float(min(1, places * (1 - (1 - 1 / places) ** transfer.fan_out) / transfer.fan_out))
-
-
-def _sharding_calls(
-    pricing: Pricing, unit: Unit, site: Site, layout: Layout, reshard: bool
-) -> tuple[list[Call], list[Call], list[Call]]:
-    """Per micro-batch: the gather for the forward pass, that for the backward pass, and the gradients' reduction."""
-    gather, regather, reduce = [], [], []
-    software = pricing.software
-    if reduces_each_pass(software, layout):
-        reduced_bytes = gradient_bytes(software, pricing.job, layout)
-        for counts, sharing in zip(pricing.parameters(unit, layout), (site.dense, site.routed), strict=True):
-            whole_bytes = counts.trained * pricing.element_bytes + counts.frozen_bytes
-            whole_bytes -= counts.fp8 if counts.trained else 0  # fp8 weights are cast before they are gathered
-            if whole_bytes and gathers_each_pass(software, layout):
-                gather.append(Call("weights", "all_gather", sharing.shards, whole_bytes, layout.all_gather))
-                if reshard:
-                    group = sharing.local if layout.local_weights else sharing.shards
-                    regather.append(Call("weights", "all_gather", group, whole_bytes, layout.all_gather))
-            if counts.trained:
-                size_bytes = counts.trained * reduced_bytes
-                reduce.append(shards_reduction(pricing, layout, sharing.shards, size_bytes))
-                if software.sharding == "fsdp" and sharing.copies.ranks > 1:
-                    reduce.append(copies_reduction(layout, sharing.copies, size_bytes / sharing.shards.ranks))
-    return gather, regather, reduce
-
-
-def shards_reduction(pricing: Pricing, layout: Layout, group: Group, size_bytes: float) -> Call:
-    op = "reduce_scatter" if pricing.software.scatters_gradients or layout.zero == 3 else "all_reduce"
-    algorithm = "in-network" if layout.in_network in ("shards", "both") else algorithm_for(layout, op)
-    return Call("gradients", op, group, size_bytes, algorithm)
-
-
-def copies_reduction(layout: Layout, group: Group, size_bytes: float) -> Call:
-    algorithm = "in-network" if layout.in_network in ("replicas", "both") else layout.all_reduce
-    return Call("gradients", "all_reduce", group, size_bytes, algorithm)

@@ -42,10 +42,8 @@ def overhead_of(pricing: Pricing, site: Site, layout: Layout) -> Overhead:
     return Overhead(buckets, constants.slack_gib * GIB, max(0, outside))
 
 
-def room_bytes(pricing: Pricing, site: Site, layout: Layout, stage: int) -> float:
-    """For the layers' resident bytes and their swollen activations, once the job's margin is kept."""
-    capacity_gib = pricing.placement.smallest_memory(layout, stage)[0]
-    return capacity_gib * GIB * (1 - pricing.job.memory_margin) - overhead_of(pricing, site, layout).total_bytes
+def capacity_bytes(pricing: Pricing, layout: Layout, stage: int) -> float:
+    return pricing.placement.smallest_memory(layout, stage)[0] * GIB
 
 
 def swelling(pricing: Pricing) -> float:

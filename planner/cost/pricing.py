@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from copy import copy
 from math import log, sqrt
 from typing import Any
 
@@ -29,23 +30,37 @@ class Pricing:
         assert job.global_batch and job.precision
         self.model, self.cluster, self.software = model, cluster, software
         self.job = job.model_copy(update={"attention": job.attention or software.attention_on(cluster.device)})
+        self.asked_attention = job.attention
         self.constants = constants or fitted_constants()
         self.global_batch, self.seq_len = job.global_batch, job.seq_len or 0
         self.element_bytes = 4 if job.precision == "fp32" else 2
         self.units = units_of(model, job)
         self.unit_counts = Counter(self.units)
         self.placement = sites_on(cluster)
+        self.collective_launch_s = self.constants.collective_launch_s * cluster.calibration.host_scale
         self.memo: dict[tuple[object, ...], Any] = {}
-        self._kernels: dict[int, Kernels] = {}
+        self._kernels: dict[int, tuple[Device, Kernels]] = {}
+
+    def moved(self, cluster: Cluster, global_batch: int) -> Pricing:
+        """The same job on more, fewer or otherwise wired nodes of the same kind, sharing what is worked out."""
+        moved = copy(self)
+        moved.cluster, moved.placement, moved.global_batch = cluster, sites_on(cluster), global_batch
+        moved.job = self.job.model_copy(update={"global_batch": global_batch})
+        for placement in (self.placement, moved.placement):  # the memo's keys hold the ids of their sites
+            self.memo["keeps", id(placement)] = placement
+        return moved
 
     def sites(self, layout: Layout) -> tuple[Site, ...]:
         return self.placement.of(layout, bool(self.model.experts))
 
     def kernels(self, device: Device) -> Kernels:
+        """One object for equal devices, found by identity because a device's hash is slow."""
         if id(device) not in self._kernels:
             scale = self.cluster.calibration.compute_scale
-            self._kernels[id(device)] = kernels_of(device, self.job.precision or "bf16", self.constants, scale)
-        return self._kernels[id(device)]
+            equal = next((kernels for other, kernels in self._kernels.values() if other == device), None)
+            kernels = equal or kernels_of(device, self.job.precision or "bf16", self.constants, scale)
+            self._kernels[id(device)] = device, kernels
+        return self._kernels[id(device)][1]
 
     def straggling(self, layout: Layout) -> float:
         """A synchronous step goes at the pace of its slowest device: the expected largest of so many normal draws."""
@@ -78,7 +93,7 @@ class Pricing:
             uses_autocast(self.software, self.job, layout),
             layout.loss if unit.has_loss else "plain",
         )
-        key = (unit, id(device), shard)
+        key = (unit, self.kernels(device), shard)
         if key not in self.memo:
             self.memo[key] = self._scaled(self._work(unit, device, shard, layout), unit, device)
         work: Work = self.memo[key]

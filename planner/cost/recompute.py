@@ -18,13 +18,17 @@ class Redo(NamedTuple):
     kept_bytes: float
 
 
+def redone(ops: Sequence[Op], costs: Sequence[OpCost], setting: Setting) -> int:
+    """How many of the operators full recomputation runs again. A matmul saves its input before it runs."""
+    if not setting.software.early_stop:
+        return len(ops)
+    last = max((index for index, cost in enumerate(costs) if cost.saved_bytes), default=len(ops) - 1)
+    return last + (ops[last].kind != "matmul")
+
+
 def full(ops: Sequence[Op], costs: Sequence[OpCost], setting: Setting, input_bytes: float) -> Redo:
     """Only the layer's input is kept."""
-    count = len(ops)
-    if setting.software.early_stop:  # a matmul saves its input before it runs
-        last = max((index for index, cost in enumerate(costs) if cost.saved_bytes), default=count - 1)
-        count = last + (ops[last].kind != "matmul")
-    again = costs[:count]
+    again = costs[: redone(ops, costs, setting)]
     return Redo(sum(cost.forward_s for cost in again), sum(cost.forward_launches for cost in again), input_bytes)
 
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from planner.cluster.spec import Cluster, Device
-from planner.cost.collectives import buffer_bytes, collective_s, forceable, sm_share
+from planner.cost.collectives import buffer_bytes, collective_s, forceable, in_network_available, sm_share
 from planner.cost.placement import Span, send_span, span_of
 from planner.plan.layout import DEFAULT_RANK_ORDER, Layout
 
@@ -28,9 +28,14 @@ class Group:
             return 0.0
         key = (op, size_bytes, algorithm)
         if (time_s := self._times_s.get(key)) is None:
-            options = {"default", *forceable(self.span, op)} if algorithm == BEST else (algorithm,)
+            options = self.algorithms(op) if algorithm == BEST else (algorithm,)
             time_s = self._times_s[key] = min(collective_s(self.span, op, size_bytes, each) for each in options)
         return time_s
+
+    def algorithms(self, op: str) -> tuple[str, ...]:
+        """Those that a plan can switch on."""
+        in_switches = op != "all_gather" and self.span.switch_share <= 1 and in_network_available(self.span)
+        return ("default", *forceable(self.span, op), *["in-network"] * in_switches)
 
 
 class Call(NamedTuple):
@@ -67,12 +72,9 @@ class Site(NamedTuple):
     dense: Sharing
     routed: Sharing
 
-    def __hash__(self) -> int:
-        return hash(self[1:])  # a device's hash is slow, and groups on unlike devices seldom coincide
-
     @property
     def buffer_bytes(self) -> float:
-        groups = (self.tensor, self.context, self.expert, self.expert_tensor, *self.dense[:2])
+        groups = [self.tensor, self.context, self.expert, self.expert_tensor, *self.dense[:2]]
         if self.routed.shards.ranks * self.routed.copies.ranks > 1:
             groups += self.routed[:2]
         return sum(group.buffer_bytes for group in groups)
@@ -94,6 +96,7 @@ class Sites:
         self._groups: dict[Span, Group] = {}
         self._slices: dict[tuple[Grid, int, int], tuple[Group, ...]] = {}
         self._sites: dict[tuple[object, ...], tuple[Site, ...]] = {}
+        self._known: dict[tuple[object, ...], Site] = {}
         self._sends: dict[Grid, tuple[Group, ...]] = {}
         self._alone = self._group(span_of(cluster, ((1, 1),)))
 
@@ -110,15 +113,17 @@ class Sites:
                 routed = self._sharing(grid, shards, layout.expert_replicas // shards, ep * etp, layout.local_weights)
                 experts = [self._slice(grid, ep, etp), self._slice(grid, etp, 1)]
             columns = zip(self._slice(grid, tp, 1), self._slice(grid, cp, tp), *experts, *dense, *routed, strict=True)
-            known: dict[tuple[object, ...], Site] = {}
-            sites = []
-            for stage, row in enumerate(columns):
-                device = self._slowest_device(grid, stage)
-                if (id(device), row) not in known:
-                    known[id(device), row] = Site(device, *row[:4], Sharing(*row[4:7]), Sharing(*row[7:]))  # type: ignore[call-arg, arg-type]
-                sites.append(known[id(device), row])
-            self._sites[key] = tuple(sites)
+            if self.cluster.groups:
+                sites = tuple(self._site(self._slowest_device(grid, stage), row) for stage, row in enumerate(columns))
+            else:
+                sites = (self._site(self.cluster.device, next(columns)),) * grid.pp
+            self._sites[key] = sites
         return self._sites[key]
+
+    def _site(self, device: Device, row: tuple[Group, ...]) -> Site:
+        if (key := (id(device), row)) not in self._known:
+            self._known[key] = Site(device, row[0], row[1], row[2], row[3], Sharing(*row[4:7]), Sharing(*row[7:]))
+        return self._known[key]
 
     def sends(self, layout: Layout) -> tuple[Group, ...]:
         """From each stage to the next, and from the last to the first."""
@@ -133,6 +138,8 @@ class Sites:
 
     def smallest_memory(self, layout: Layout, stage: int) -> tuple[float, float]:
         """GiB of the smallest device of a stage, and of the smallest host."""
+        if not self.cluster.groups:
+            return self.cluster.device.memory_gib, self.cluster.host_memory_gib
         ranks = self._sample_ranks(_grid(layout), stage)
         memory_gib = min(self.cluster.device_at(rank).memory_gib for rank in ranks)
         return memory_gib, min(map(self.cluster.host_memory_at, ranks))

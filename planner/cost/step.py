@@ -43,18 +43,7 @@ class Step:
 
     @cached_property
     def tied_call(self) -> Call | None:
-        """The two end stages sum the gradients of a weight that they share."""
-        pricing, layout = self.pricing, self.layout
-        shared = [
-            (u, op) for u in pricing.unit_counts for op in u.body.ops if op.tied_parameters and u.training == "trained"
-        ]
-        if layout.pp == 1 or not shared:
-            return None
-        unit, op = shared[-1]
-        size_bytes = (
-            op.tied_parameters / pricing.tp_of(unit, layout) * gradient_bytes(pricing.software, pricing.job, layout)
-        )
-        return send_call(pricing, layout, -1, 0)._replace(traffic="embedding", size_bytes=size_bytes)
+        return tied_call(self.pricing, self.layout)
 
     @cached_property
     def phases_s(self) -> dict[str, float]:
@@ -101,7 +90,7 @@ class Step:
         return [call for call in calls if call.group.ranks > 1 and call.size_bytes]
 
     def capacity_bytes(self, rank: int) -> float:
-        return self.pricing.placement.smallest_memory(self.layout, rank)[0] * memory.GIB
+        return memory.capacity_bytes(self.pricing, self.layout, rank)
 
     @cached_property
     def fullest(self) -> int:
@@ -119,6 +108,20 @@ class Step:
 
     def fits(self, margin: float = 0) -> bool:
         return self.fill <= 1 - margin + 1e-9 and self.host_fill <= 1
+
+
+def tied_call(pricing: Pricing, layout: Layout) -> Call | None:
+    """The two end stages sum the gradients of a weight that they share."""
+    shared = [
+        (u, op) for u in pricing.unit_counts for op in u.body.ops if op.tied_parameters and u.training == "trained"
+    ]
+    if layout.pp == 1 or not shared:
+        return None
+    unit, op = shared[-1]
+    size_bytes = (
+        op.tied_parameters / pricing.tp_of(unit, layout) * gradient_bytes(pricing.software, pricing.job, layout)
+    )
+    return send_call(pricing, layout, -1, 0)._replace(traffic="embedding", size_bytes=size_bytes)
 
 
 def price(pricing: Pricing, assignment: Assignment) -> Step:

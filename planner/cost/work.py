@@ -23,6 +23,7 @@ class Transfer(NamedTuple):
     matmul_s: float = 0  # the matmul that `overlap_tp` can split it under
     times: int = 1
     fan_out: float = 1  # routed rows per token
+    redone: bool = True  # whether full recomputation reaches it
 
 
 class Work(NamedTuple):
@@ -64,7 +65,12 @@ class Work(NamedTuple):
 def work_of(ops: Sequence[Op], setting: Setting, input_bytes: float) -> Work:
     costs = [op_cost(op, setting) for op in ops]
     forward_s, backward_s, forward_launches, backward_launches, saved, _, working, weight_s = zip(*costs, strict=True)
-    transfers = (each for op, cost in zip(ops, costs, strict=True) for each in _transfers(op, cost, setting))
+    redone = recompute.redone(ops, costs, setting)
+    transfers = (
+        each if index < redone else each._replace(redone=False)
+        for index, op in enumerate(ops)
+        for each in _transfers(op, costs[index], setting)
+    )
     return Work(
         sum(forward_s),
         sum(backward_s),

@@ -120,7 +120,7 @@ class Plan(Record):
     collectives: list[Collective]
     prediction: Prediction
     search: Search | None = Field(None, description="null for an estimate")
-    alternatives: list[Alternative] = []
-    advice: list[Advice] = []
+    alternatives: list[Alternative] = Field([], description="other layouts, the fastest first")
+    advice: list[Advice] = Field([], description="changes of the inputs that are clearly faster")
     imported: Imported | None = Field(None, description="null unless it was read with `estimate --from`")
-    notes: list[str] = []
+    notes: list[str] = Field([], description="assumptions and warnings, as sentences")

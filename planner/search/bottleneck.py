@@ -1,0 +1,166 @@
+"""A lower bound on the surrogate of one layout under one scheme, from how many blocks each rank can take.
+
+Each rank lists its least load for one block more, and one more again, until its memory is full. The slowest rank
+of any plan has at least the load at which the ranks first take all the blocks between them.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+from math import inf
+from typing import NamedTuple
+
+from planner.cost.schedule import moments
+from planner.cost.units import Unit
+from planner.plan.layout import Strategy
+from planner.search.cuts import Chain, Sizes, starts_of, tightened
+from planner.search.strategies import Scheme
+from planner.search.surrogate import Item, Surrogate, total
+
+
+class Least(NamedTuple):
+    step_s: float
+    slowest_s: float = inf
+    ladders: Sequence[Sequence[float]] = ()  # per rank: its load with the fewest blocks, with one more, and so on
+    overflows: bool = False  # the devices are too small, whatever the hosts hold
+    binds: bool = True  # memory keeps a rank from a load that the bound allows
+
+
+class Floor(NamedTuple):
+    """The least that a block in some place can cost."""
+
+    item: Item
+    saving_bytes: float  # the most that another strategy takes off it, with one micro-batch in flight
+    s_per_byte: float  # at no less than this price
+
+
+class Bottleneck:
+    def __init__(self, surrogate: Surrogate, chain: Chain, sizes: Sizes) -> None:
+        self.surrogate, self.chain, self.sizes = surrogate, chain, sizes
+        self.windows = starts_of(sizes, len(chain.blocks))
+        self._floors: dict[tuple[object, ...], Floor] = {}
+        layout = surrogate.layout
+        self.around = [
+            total(
+                [
+                    (1, surrogate.edge(chunk, chain.least_cut, chain.least_cut)),
+                    *((1, surrogate.item(chunk % layout.pp, u, surrogate.ends)) for u in chain.ends(chunk, len(sizes))),
+                ]
+            )
+            if chunk in (0, len(sizes) - 1)
+            else surrogate.edge(chunk, chain.least_cut, chain.least_cut)
+            for chunk in range(len(sizes))
+        ]
+
+    def least(self, scheme: Scheme) -> Least:
+        pp, sizes = self.surrogate.layout.pp, self.sizes
+        ladders, least_refused_s = [], inf
+        for rank in range(pp):
+            ladder, refused_s = self._ladder(rank, scheme)
+            if not ladder:
+                return Least(inf, overflows=refused_s < inf)
+            ladders.append(ladder)
+            least_refused_s = min(least_refused_s, refused_s)
+        spare = len(self.chain.blocks) - sum(size.start for size in sizes)
+        rungs = sorted([load_s for ladder in ladders for load_s in ladder[1:]])
+        if len(rungs) < spare:
+            return Least(inf, overflows=True)
+        mean_s, fill_s = self._sums_s(scheme)
+        slowest_s = max(mean_s, *(ladder[0] for ladder in ladders), *rungs[max(0, spare - 1) : spare])
+        binds = pp > 1 and (least_refused_s <= slowest_s or self.surrogate.layout.virtual_stages > 1)
+        return Least(slowest_s + fill_s + self.surrogate.constant_s, slowest_s, ladders, False, binds)
+
+    def narrowed(self, least: Least, ceiling_s: float) -> Sizes:
+        """Less the sizes with which a rank cannot fit, or the step would take longer than the ceiling."""
+        pp, most_s = self.surrogate.layout.pp, least.slowest_s + ceiling_s - least.step_s
+        more = [bisect_right(ladder, most_s * (1 + 1e-9)) for ladder in least.ladders]
+        sizes = [range(size.start, min(size.stop, size.start + more[c % pp])) for c, size in enumerate(self.sizes)]
+        return tightened(sizes, len(self.chain.blocks))
+
+    def _sums_s(self, scheme: Scheme) -> tuple[float, float]:
+        """The mean load and the fill, with every block on the rank that suits it best."""
+        surrogate = self.surrogate
+        ranks = {id(site): rank for rank, site in enumerate(surrogate.sites)}.values()
+        load_s, fill_s = sum([each.load_s for each in self.around]), sum([each.fill_s for each in self.around])
+        more_load_s = more_fill_s = inf
+        for unit, count in surrogate.pricing.unit_counts.items():
+            if unit.role == "block":
+                items = [self._floor(rank, (unit,), scheme.options).item for rank in ranks]
+                least_load_s, least_fill_s = min(each.load_s for each in items), min(each.fill_s for each in items)
+                load_s, fill_s = load_s + count * least_load_s, fill_s + count * least_fill_s
+                if scheme.leading:
+                    items = [surrogate.item(rank, unit, scheme.leading) for rank in ranks]
+                    more_load_s = min(more_load_s, *(each.load_s - least_load_s for each in items))
+                    more_fill_s = min(more_fill_s, *(each.fill_s - least_fill_s for each in items))
+        if scheme.leading:
+            leading = sum(min(scheme.count, size.start) for size in self.sizes)
+            leading = max(leading, len(self.chain.blocks) - sum(max(0, s.stop - 1 - scheme.count) for s in self.sizes))
+            load_s, fill_s = load_s + leading * more_load_s, fill_s + leading * more_fill_s
+        return load_s / surrogate.layout.pp, fill_s
+
+    def _ladder(self, rank: int, scheme: Scheme) -> tuple[list[float], float]:
+        """With the load of the first rung that does not fit the device."""
+        surrogate = self.surrogate
+        moment = max(moments(surrogate.shape, rank), key=lambda each: each[::-1])
+        load_s = size_bytes = host_bytes = working_bytes = 0.0
+        loads_s, sizes_bytes, price = [], [], inf
+        savings_bytes, saving_bytes = [], 0.0
+        for in_flight, chunk in zip(moment, range(rank, len(self.sizes), surrogate.layout.pp), strict=True):
+            around, size = self.around[chunk], self.sizes[chunk]
+            load_s, host_bytes = load_s + around.load_s, host_bytes + around.host_bytes
+            size_bytes += around.resident_bytes + in_flight * around.held_bytes
+            working_bytes = max(working_bytes, around.working_bytes)
+            for first, count, (item, saved_bytes, s_per_byte) in self._places(rank, chunk, scheme):
+                each_bytes, needed = item.resident_bytes + in_flight * item.held_bytes, min(count, size.start - first)
+                price = min(price, s_per_byte / in_flight) if in_flight else price
+                if needed > 0:
+                    load_s, size_bytes = load_s + needed * item.load_s, size_bytes + needed * each_bytes
+                    host_bytes, working_bytes = host_bytes + needed * item.host_bytes, max(working_bytes, item[5])
+                    saving_bytes, count = saving_bytes + needed * in_flight * saved_bytes, count - needed
+                loads_s += [item.load_s] * count
+                sizes_bytes += [each_bytes] * count
+                savings_bytes += [in_flight * saved_bytes] * count
+        if host_bytes and host_bytes > surrogate.host_rooms_bytes[rank]:
+            return [], inf
+        ladder, refused_s = [], inf
+        for rung_s, over_bytes, saved_bytes in zip(
+            accumulate(sorted(loads_s), initial=load_s),
+            accumulate(sorted(sizes_bytes), initial=size_bytes + working_bytes - surrogate.rooms_bytes[rank]),
+            accumulate(sorted(savings_bytes, reverse=True), initial=saving_bytes),
+            strict=True,
+        ):
+            if over_bytes > saved_bytes:
+                refused_s = rung_s
+                break
+            ladder.append(rung_s + over_bytes * price if over_bytes > 0 else rung_s)
+        return list(accumulate(ladder[::-1], min))[::-1], refused_s
+
+    def _places(self, rank: int, chunk: int, scheme: Scheme) -> list[tuple[int, int, Floor]]:
+        """The chunk's places in stretches: the first place, their number, and the floor of what can lie there."""
+        most, window = self.sizes[chunk].stop - 1, self.windows[chunk]
+        if not self.chain.alike:
+            kinds = (self.chain.kinds(window.start + place, window.stop + place) for place in range(most))
+            return [(place, 1, self._floor(rank, each, scheme.at(place))) for place, each in enumerate(kinds) if each]
+        leading, kind = min(most, scheme.count), self.chain.blocks[:1]
+        stretches = ((0, leading), (leading, most - leading))
+        return [(first, count, self._floor(rank, kind, scheme.at(first))) for first, count in stretches if count]
+
+    def _floor(self, rank: int, units: tuple[Unit, ...], options: tuple[Strategy, ...]) -> Floor:
+        if (known := self._floors.get(key := (id(self.surrogate.sites[rank]), units, options))) is None:
+            items = [
+                Item._make(map(min, *rows, rows[0]))
+                for rows in ([self.surrogate.item(rank, u, s) for u in units] for s in options)
+            ]
+            quickest = min(items)
+            savings = [(quickest[2] + quickest[3] - each[2] - each[3], each.load_s - quickest.load_s) for each in items]
+            savings = [(saved_bytes, more_s) for saved_bytes, more_s in savings if saved_bytes > 0]
+            known = self._floors[key] = Floor(
+                quickest._replace(
+                    fill_s=min(e.fill_s for e in items), working_bytes=min(e.working_bytes for e in items)
+                ),
+                max((saved_bytes for saved_bytes, _ in savings), default=0),
+                min((more_s / saved_bytes for saved_bytes, more_s in savings), default=inf),
+            )
+        return known

@@ -1,0 +1,158 @@
+"""One leaf of the tree: its settings, each with a bound, and the best assignment under any of them."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import replace
+from math import inf
+from typing import Any, NamedTuple
+
+from planner.plan.keys import choices
+from planner.plan.layout import Assignment, Layout
+from planner.plan.split import split_text
+from planner.search import cuts, ilp
+from planner.search.algorithms import collective_settings
+from planner.search.bottleneck import Bottleneck, Least
+from planner.search.cuts import Chain, Sizes
+from planner.search.ilp import Setting, Solution
+from planner.search.patterns import Patterns, strategies_of
+from planner.search.space import Draft, Space
+from planner.search.strategies import Scheme, schemes_of
+from planner.search.surrogate import Surrogate
+
+_LATE_KEYS = ("bucket_mib", "sync_period", "priority")  # pinned, or left at their defaults
+
+
+class Bounded(NamedTuple):
+    least: Least
+    bottleneck: Bottleneck
+    scheme: Scheme
+
+
+class Candidate:
+    """`uniform` keeps to balanced blocks, one strategy for all layers and default collectives."""
+
+    def __init__(self, space: Space, chain: Chain, draft: Draft, margin: float, *, uniform: bool) -> None:
+        self.space, self.chain, self.uniform = space, chain, uniform
+        self.options = sorted(self._bounded(draft, margin), key=lambda option: option.least.step_s)
+        self.bound_s = self.options[0].least.step_s if self.options else inf
+
+    def _bounded(self, draft: Draft, margin: float) -> Iterator[Bounded]:
+        space = self.space
+        late = {key: (choices(space.fix, key) or [getattr(Layout, key)])[0] for key in _LATE_KEYS}
+        if (whole := space.decided(draft, late)) is None or late["priority"] not in space.target.values("priority"):
+            return
+        layout = Layout(**whole.keys)
+        plain, schemes = Surrogate(space.pricing, layout, margin), list(schemes_of(space, whole, uniform=self.uniform))
+        for sizes in filter(None, self._sizes(layout)) if schemes else ():
+            for index, keys in enumerate(collective_settings(space, whole, plain)):
+                if self.uniform and index:
+                    break
+                forced = any(value != getattr(Layout, key) for key, value in keys.items())
+                surrogate = Surrogate(space.pricing, replace(layout, **keys), margin) if forced else plain
+                bottleneck = Bottleneck(surrogate, self.chain, sizes)
+                yield from (each for each in self._schemes(bottleneck, schemes) if each.least.step_s < inf)
+
+    def _sizes(self, layout: Layout) -> Iterator[Sizes]:
+        blocks, target = len(self.chain.blocks), self.space.target
+        sizes = self.chain.sizes(target, layout)
+        for split in choices(self.space.fix, "split") or ["" if self.uniform else None]:
+            if split is None:
+                yield sizes
+            elif not split:
+                yield cuts.fixed(cuts.balanced(sizes, blocks, layout) or ())
+            elif len(counts := list(map(int, str(split).split("/")))) == layout.chunks and sum(counts) == blocks:
+                filled = all(counts[1:-1] if target.empty_end_stages else counts)
+                yield cuts.fixed(counts) if filled and (target.uneven_stages or len(set(counts)) == 1) else ()
+
+    def _schemes(self, bottleneck: Bottleneck, schemes: list[Scheme]) -> Iterator[Bounded]:
+        for scheme in schemes:
+            if not scheme.leading or scheme.count:
+                yield Bounded(bottleneck.least(scheme), bottleneck, scheme)
+                continue
+            counts = range(1, max(size.stop for size in bottleneck.sizes) - 1)
+            known: dict[int, Bounded] = {}
+
+            def bounded(count: int, scheme: Scheme = scheme, known: dict[int, Bounded] = known) -> Bounded:
+                if count not in known:
+                    counted = scheme._replace(count=count)
+                    known[count] = Bounded(bottleneck.least(counted), bottleneck, counted)
+                return known[count]
+
+            first = bisect_left(counts, True, key=lambda count: bounded(count).least.overflows is False)
+            best_s = inf
+            for count in counts[first:]:
+                option = bounded(count)
+                yield option
+                best_s = min(best_s, option.least.step_s)
+                if not option.least.binds or option.least.step_s > 1.03 * best_s or option.least.step_s == inf:
+                    break
+
+    def quick(self, ceiling_s: float) -> Solution | None:
+        """The best with balanced blocks, or with the only blocks that there can be. It needs no solver."""
+        best = None
+        for least, bottleneck, scheme in self.options:
+            surrogate, layout = bottleneck.surrogate, bottleneck.surrogate.layout
+            if least.step_s >= min(ceiling_s, best.step_s if best else inf):
+                break
+            only = [size.start for size in bottleneck.sizes] if _settled(bottleneck.sizes) else None
+            if not (blocks := only or cuts.balanced(bottleneck.sizes, len(self.chain.blocks), layout)):
+                continue
+            interleaved = layout.virtual_stages > 1 and len(scheme.options) > 1
+            for each in [scheme._replace(options=(s,)) for s in scheme.options] if interleaved else [scheme]:
+                patterns = Patterns(surrogate, self.chain, each).within(cuts.fixed(blocks))
+                if not all(patterns):
+                    continue
+                items = [row[0].item for row in patterns]
+                if all(surrogate.fits(rank, items[rank :: layout.pp]) for rank in range(layout.pp)):
+                    setting = Setting(surrogate, scheme, patterns, least.slowest_s)
+                    found = Solution(surrogate.step_s(items), setting, [row[0] for row in patterns])
+                    best = found if best is None or found.step_s < best.step_s else best
+        return best
+
+    @property
+    def settled(self) -> bool:
+        """Whether `quick` has tried all that there is."""
+        return all(
+            _settled(bottleneck.sizes) and (len(scheme.options) == 1 or bottleneck.surrogate.layout.virtual_stages == 1)
+            for _, bottleneck, scheme in self.options
+        )
+
+    def solve(
+        self, ceiling_s: float, gap: float, effort: float, start: Solution | None
+    ) -> tuple[Solution | None, float]:
+        """The best under the ceiling that the ILP finds, and a bound on the best that there is."""
+        ceiling_s = min(ceiling_s, start.step_s if start else 4 * self.options[-1].least.step_s)
+        settings = []
+        for least, bottleneck, scheme in self.options:
+            if least.step_s <= ceiling_s and (sizes := bottleneck.narrowed(least, ceiling_s)):
+                patterns = Patterns(bottleneck.surrogate, self.chain, scheme).within(sizes)
+                patterns = [[each for each in row if each.item.load_s <= ceiling_s] for row in patterns]
+                if all(patterns):
+                    settings.append(Setting(bottleneck.surrogate, scheme, patterns, least.slowest_s))
+        if not settings:
+            return None, ceiling_s
+        hint = start if start and start.step_s <= ceiling_s else None
+        return ilp.solve(settings, self.chain, ceiling_s, gap, effort, hint)
+
+    def assignment(self, solution: Solution) -> Assignment:
+        surrogate, scheme = solution.setting[:2]
+        blocks = tuple(len(chunk.run.units) for chunk in solution.chunks)
+        chosen = [strategy for chunk in solution.chunks for strategy in strategies_of(chunk, scheme)]
+        recomputes, layout = {strategy.recompute for strategy in chosen}, surrogate.layout
+        keys: dict[str, Any] = {"split": split_text(blocks, layout)}
+        pins = choices(self.space.fix, "recompute")
+        mixed = len(recomputes) > 1 or scheme.key == "recompute_layers" or (pins and not recomputes <= set(pins))
+        keys["recompute"] = "mixed" if mixed else recomputes.pop()
+        if scheme.key:
+            keys[scheme.key] = scheme.count
+        ends = surrogate.ends
+        if layout.zero == 3 and not any(strategy.reshard for strategy in chosen):
+            keys["zero"], ends = 2, replace(ends, reshard=False)
+        strategies = (*[ends] * len(self.chain.inputs), *chosen, *[ends] * len(self.chain.heads))
+        return Assignment(replace(layout, **keys), blocks, strategies)
+
+
+def _settled(sizes: Sizes) -> bool:
+    return all(len(size) == 1 for size in sizes)

@@ -1,0 +1,113 @@
+"""A pattern is all that one chunk could be: a run of blocks with a mix of strategies that no other mix beats."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from planner.cost.units import Unit
+from planner.plan.layout import Strategy
+from planner.search.cuts import Chain, Run, Sizes, starts_of
+from planner.search.strategies import Scheme
+from planner.search.surrogate import Item, Surrogate, total
+
+MOST_MIXES = 48  # of one run; beyond that, mixes of nearly equal time are dropped
+
+Mix = tuple[tuple[Unit, Strategy, int], ...]  # so many blocks of a kind take a strategy
+
+
+class Pattern(NamedTuple):
+    run: Run
+    mix: Mix
+    item: Item  # with the chunk's inputs, heads and sends
+
+
+class Patterns:
+    """Those of one layout under one scheme."""
+
+    def __init__(self, surrogate: Surrogate, chain: Chain, scheme: Scheme) -> None:
+        self.surrogate, self.chain, self.scheme = surrogate, chain, scheme
+        self._mixes: dict[tuple[object, ...], list[tuple[Item, Mix]]] = {}
+
+    def within(self, sizes: Sizes) -> list[list[Pattern]]:
+        """Per chunk."""
+        windows = starts_of(sizes, len(self.chain.blocks))
+        return [list(self._of(chunk, sizes[chunk], window)) for chunk, window in enumerate(windows)]
+
+    def _of(self, chunk: int, sizes: range, window: range) -> Iterator[Pattern]:
+        surrogate, chain, layout = self.surrogate, self.chain, self.surrogate.layout
+        rank = chunk % layout.pp
+        ends = [(1, surrogate.item(rank, unit, surrogate.ends)) for unit in chain.ends(chunk, layout.chunks)]
+        for size in sizes:
+            for run in chain.runs(size):
+                if not chain.alike:
+                    run = run._replace(starts=tuple(start for start in run.starts if start in window))
+                if not run.starts:
+                    continue
+                around = total([*ends, (1, surrogate.edge(chunk, run.elements_in, chain.cuts[run.starts[0] + size]))])
+                found = [Pattern(run, mix, total([(1, around), (1, item)])) for item, mix in self._mixed(rank, run)]
+                if layout.virtual_stages == 1:  # the chunk has its rank to itself, so the quickest that fits is best
+                    fitting = (each for each in found if surrogate.fits(rank, [each.item]))
+                    found = sorted(fitting, key=lambda each: each.item.load_s)[:1]
+                yield from found
+
+    def _mixed(self, rank: int, run: Run) -> list[tuple[Item, Mix]]:
+        scheme = self.scheme
+        if (key := (id(self.surrogate.sites[rank]), run.units)) not in self._mixes:
+            mixes: list[tuple[Item, Mix]] = [(Item(), ())]
+            for place, units in ((0, run.units[: scheme.count]), (scheme.count, run.units[scheme.count :])):
+                for unit, count in Counter(units).items():
+                    mixes = _joined(mixes, self._repeated(rank, unit, scheme.at(place), count))
+            self._mixes[key] = mixes
+        return self._mixes[key]
+
+    def _repeated(self, rank: int, unit: Unit, options: Sequence[Strategy], count: int) -> list[tuple[Item, Mix]]:
+        """For so many blocks of one kind, by halves."""
+        if (key := (id(self.surrogate.sites[rank]), unit, options, count)) not in self._mixes:
+            if count == 1 or len(options) == 1:
+                items = ((total([(count, self.surrogate.item(rank, unit, each))]), each) for each in options)
+                self._mixes[key] = _undominated([(item, ((unit, each, count),)) for item, each in items])
+            else:
+                halves = (self._repeated(rank, unit, options, half) for half in (count // 2, count - count // 2))
+                self._mixes[key] = _joined(*halves)
+        return self._mixes[key]
+
+
+def _joined(first: list[tuple[Item, Mix]], second: list[tuple[Item, Mix]]) -> list[tuple[Item, Mix]]:
+    sums = [
+        (a[0] + b[0], a[2] + b[2] + a[3] + b[3], a[5] if a[5] > b[5] else b[5], i, j)
+        for i, (a, _) in enumerate(first)
+        for j, (b, _) in enumerate(second)
+    ]
+    return [(total([(1, first[i][0]), (1, second[j][0])]), first[i][1] + second[j][1]) for i, j in _front(sums)]
+
+
+def _undominated(mixes: list[tuple[Item, Mix]]) -> list[tuple[Item, Mix]]:
+    points = [(a.load_s, a.resident_bytes + a.held_bytes, a.working_bytes, i, 0) for i, (a, _) in enumerate(mixes)]
+    return [mixes[index] for index, _ in _front(points)]
+
+
+def _front(points: list[tuple[float, float, float, int, int]]) -> list[tuple[int, int]]:
+    """Of (time, bytes, working bytes, …), those that no other beats in all three.
+
+    Resident and held bytes count as one: the first vary only without a pipeline, where one micro-batch is in flight.
+    """
+    kept, least = [], {}  # type: ignore[var-annotated]
+    for _, size_bytes, working_bytes, first, second in sorted(points):
+        if all(size_bytes < most - 1 or working_bytes < level for level, most in least.items()):
+            least[working_bytes] = size_bytes
+            kept.append((first, second))
+    if len(kept) <= MOST_MIXES:
+        return kept
+    return [kept[index * (len(kept) - 1) // (MOST_MIXES - 1)] for index in range(MOST_MIXES)]
+
+
+def strategies_of(pattern: Pattern, scheme: Scheme) -> list[Strategy]:
+    """Block by block. Recomputation and resharding go to the earlier blocks, which hold their memory longest."""
+    if len(scheme.options) == 1:
+        return [scheme.at(place)[0] for place in range(len(pattern.run.units))]
+    queues: dict[Unit, list[Strategy]] = {}
+    for unit, strategy, count in sorted(pattern.mix, key=lambda each: scheme.options.index(each[1])):
+        queues.setdefault(unit, []).extend([strategy] * count)
+    return [queues[unit].pop() for unit in pattern.run.units]

@@ -1,0 +1,201 @@
+"""Best-first search over one trainer's tree, with the ILP at the leaves and the cost model as the judge."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from heapq import heappop, heappush
+from itertools import count
+from math import inf
+from typing import NamedTuple
+
+from planner.cost.pricing import Pricing
+from planner.cost.step import Step, price
+from planner.plan.layout import DEFAULT_RANK_ORDER
+from planner.search.candidate import Candidate
+from planner.search.cuts import Chain
+from planner.search.ilp import Solution
+from planner.search.space import Draft, Keys, Space
+from planner.search.tree import Known, Node, Tree
+from planner.targets.target import Target
+
+SIMPLER = 0.0005  # of the step: what each further technique must gain to be worth its trouble
+MESH_KEYS = ("dp", "tp", "pp", "cp", "ep")
+
+
+class Effort(NamedTuple):
+    """Limits in work and never in time, so that the result is the same on every machine."""
+
+    gap: float  # a layout that cannot gain this share is not pursued
+    candidates: int  # leaves that get a bound of their own
+    priced: int
+    solves: int
+    solver_s: float  # for each, in CP-SAT's deterministic seconds
+
+
+THOROUGH = Effort(gap=0.004, candidates=400, priced=30, solves=10, solver_s=0.1)
+ROUGH = Effort(gap=0.03, candidates=60, priced=5, solves=2, solver_s=0.05)
+ANY_FIT = Effort(gap=0.5, candidates=0, priced=0, solves=0, solver_s=0.05)
+EXACT = Effort(gap=0, candidates=10**9, priced=10**9, solves=10**9, solver_s=60)
+HOPELESS = 3000  # leaves after which a search that has found nothing gives up
+
+
+@dataclass(frozen=True)
+class Goal:
+    margin: float
+    effort: Effort = THOROUGH
+    ceiling_s: float = inf  # nothing slower is wanted
+    uniform: bool = False
+    skip: frozenset[tuple[int, ...]] = frozenset()  # meshes
+    meshes: int = 1  # wanted, each with its best layout
+
+
+class Outcome(NamedTuple):
+    steps: list[Step]  # the best of each mesh that was priced, the fastest first
+    surrogate_s: float  # the least that was found
+    bound_s: float  # on the least that there is
+    bounded: int
+    solved: int
+    legal: bool  # whether the trainer can run any layout at all, memory aside
+
+    @property
+    def best(self) -> Step | None:
+        return self.steps[0] if self.steps else None
+
+    @property
+    def gap(self) -> float:
+        return max(0, 1 - self.bound_s / min(self.surrogate_s, self.steps[0].time_s)) if self.steps else 0
+
+
+class Searcher:
+    """One trainer's space for one job. Its searches share what they work out."""
+
+    def __init__(self, pricing: Pricing, target: Target, fix: Keys | None = None, *, wide: bool = False) -> None:
+        self.pricing, self.target = pricing, target
+        self.space = Space(pricing, target, dict(pricing.job.fix) if fix is None else fix, wide=wide)
+        self.known, self.chain = Known(self.space), Chain(pricing)
+
+    def search(self, goal: Goal, visit: Callable[[Step], None] | None = None) -> Outcome:
+        """`visit` sees every layout that is priced."""
+        return _Search(self, goal, visit).run()
+
+    def candidate(self, draft: Draft, goal: Goal) -> Candidate:
+        key = ("candidate", goal.margin, goal.uniform, *sorted(draft.keys.items()))
+        return self.known.once(key, lambda: Candidate(self.space, self.chain, draft, goal.margin, uniform=goal.uniform))
+
+
+def mesh_of(keys: Keys) -> tuple[int, ...]:
+    return tuple(keys[key] for key in MESH_KEYS)
+
+
+def handicap(keys: Keys) -> float:
+    """Breaks near ties in favour of the simpler layout."""
+    get = keys.get
+    techniques = (
+        get("tp", 1) > 1, get("pp", 1) > 1, get("cp", 1) > 1, get("virtual_stages", 1) > 1,
+        get("offload", "none") != "none", get("rank_order", DEFAULT_RANK_ORDER) != DEFAULT_RANK_ORDER,
+        get("zero", 0) > 0 and get("dp") == get("cp") == 1,
+        "shard_size" in keys and keys["zero"] > 0 and keys["shard_size"] < keys["dp"] * keys["cp"],
+    )  # fmt: skip
+    return 1 + SIMPLER * sum(techniques)
+
+
+class _Search:
+    def __init__(self, searcher: Searcher, goal: Goal, visit: Callable[[Step], None] | None) -> None:
+        self.searcher, self.goal, self.effort, self.visit = searcher, goal, goal.effort, visit
+        self.heap: list[tuple[float, int, float, Draft, Callable[[], None], bool]] = []
+        self.order = count()
+        self.best: dict[tuple[int, ...], tuple[float, Step]] = {}
+        self.cutoff_s = goal.ceiling_s
+        self.surrogate_s = self.bound_s = inf
+        self.bounded = self.candidates = self.priced = self.solved = 0
+        self.legal = False
+
+    def run(self) -> Outcome:
+        self._push_nodes(Tree(self.searcher.known, self.goal.margin, uniform=self.goal.uniform).roots(), 0)
+        while self.heap:
+            _, _, bound_s, draft, action, in_tree = heappop(self.heap)
+            found = len(self.best) >= self.goal.meshes
+            tired = self.candidates >= (self.effort.candidates if found else HOPELESS) and in_tree
+            if tired or (found and self.priced >= self.effort.priced) or bound_s >= self._wanted_s(draft.keys):
+                self.bound_s = min(self.bound_s, bound_s)
+            else:
+                action()
+        steps = [step for _, step in sorted(self.best.values(), key=lambda each: each[0])]
+        return Outcome(steps, self.surrogate_s, self.bound_s, self.bounded, self.solved, self.legal)
+
+    def _wanted_s(self, keys: Keys) -> float:
+        """What a layout with these keys must beat."""
+        if "ep" not in keys:
+            return self.cutoff_s
+        if (mesh := mesh_of(keys)) in self.goal.skip:
+            return -inf
+        own_s = self.best[mesh][0] * (1 - self.effort.gap) if mesh in self.best else inf
+        return min(self.cutoff_s, own_s) / handicap(keys)
+
+    def _push(self, bound_s: float, draft: Draft, action: Callable[[], None], *, in_tree: bool) -> None:
+        """Candidates go ahead of the tree by the gap, so that a result comes early and prunes the rest."""
+        if bound_s >= self.cutoff_s:
+            self.bound_s = min(self.bound_s, bound_s)
+            return
+        hurry = self.effort.gap + _hurry(self.candidates, self.effort)
+        priority = bound_s * handicap(draft.keys) * (1 if in_tree else 1 - min(hurry, 0.9))
+        heappush(self.heap, (priority, next(self.order), bound_s, draft, action, in_tree))
+
+    def _push_nodes(self, nodes: Iterable[Node], least_s: float) -> None:
+        for node in nodes:
+            self.bounded += 1
+            self.legal |= "micro_batch" in node.draft.keys
+            if (bound_s := max(least_s, node.bound_s)) < inf:
+                self._push(bound_s, node.draft, lambda n=node, s=bound_s: self._open(n, s), in_tree=True)  # type: ignore[misc]
+
+    def _open(self, node: Node, bound_s: float) -> None:
+        if node.children:
+            self._push_nodes(node.children(), bound_s)
+            return
+        candidate = self.searcher.candidate(node.draft, self.goal)
+        self.candidates += bool(candidate.options) or not self.best
+        if candidate.bound_s < inf:
+            self._push(candidate.bound_s, node.draft, lambda: self._try(candidate, node.draft), in_tree=False)
+
+    def _try(self, candidate: Candidate, draft: Draft) -> None:
+        wanted_s = self._wanted_s(draft.keys)
+        best, bound_s = candidate.quick(wanted_s), candidate.bound_s
+        if candidate.settled:
+            bound_s = min(best.step_s, wanted_s) if best else wanted_s
+        elif best is None or bound_s < best.step_s * (1 - self.effort.gap / 2):
+            if self.solved < (self.effort.solves if self.best else HOPELESS // 50):
+                self.solved += 1
+                better, proved_s = candidate.solve(wanted_s, self.effort.gap / 4, self.effort.solver_s, best)
+                bound_s = max(bound_s, proved_s)
+                if better and (best is None or better.step_s < best.step_s * (1 - min(SIMPLER, self.effort.gap))):
+                    self._price(candidate, best, draft)
+                    best = better
+        self.bound_s = min(self.bound_s, bound_s)
+        self._price(candidate, best, draft)
+
+    def _price(self, candidate: Candidate, solution: Solution | None, draft: Draft) -> None:
+        if solution is None:
+            return
+        self.surrogate_s = min(self.surrogate_s, solution.step_s)
+        if solution.step_s * (1 - self.effort.gap) >= self._wanted_s(draft.keys):
+            return
+        step, mesh = price(self.searcher.pricing, candidate.assignment(solution)), mesh_of(draft.keys)
+        self.priced += 1
+        if self.visit:
+            self.visit(step)
+        score_s = step.time_s * handicap(draft.keys)
+        if (
+            step.fits(self.goal.margin)
+            and step.time_s < self.goal.ceiling_s
+            and score_s < self.best.get(mesh, (inf,))[0]
+        ):
+            self.best[mesh] = score_s, step
+            if len(self.best) >= self.goal.meshes:
+                last_s = sorted(score for score, _ in self.best.values())[self.goal.meshes - 1]
+                self.cutoff_s = min(self.cutoff_s, last_s * (1 - self.effort.gap))
+
+
+def _hurry(candidates: int, effort: Effort) -> float:
+    """As the budget runs out, settle for what has been bounded."""
+    return 0.05 * candidates / max(1, effort.candidates)

@@ -1,0 +1,174 @@
+"""The whole model's costs, summed from the cost model's own per-layer prices, in two tables that the bounds combine.
+
+One depends on the shapes and not on the sharding, and the other the other way round, so each is small.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
+
+from planner.cost import gradients, memory
+from planner.cost.layers import contention_of, paced_s, passes_of
+from planner.cost.pricing import Pricing
+from planner.cost.sharding import sharded
+from planner.cost.sites import BEST, FORCED_OPS, Site
+from planner.plan.layout import Layout, Recompute
+from planner.search.space import Keys
+
+RECOMPUTES: tuple[Recompute, ...] = ("none", "selective", "full")
+_ANY_ALGORITHM = dict.fromkeys(FORCED_OPS, BEST)
+_SHAPE_KEYS = (
+    "tp", "cp", "cp_kind", "ep", "etp", "micro_batch", "sequence_parallel", "overlap_tp", "overlap_experts",
+    "dispatcher", "loss",
+)  # fmt: skip
+_SHARDING_KEYS = ("tp", "pp", "ep", "etp", "zero", "offload", "overlap_grads", "compression", "sync")
+
+
+class PassTotals(NamedTuple):
+    """One micro-batch through every layer, under one kind of recomputation."""
+
+    time_s: float
+    forward_s: float  # on the device
+    backward_s: float
+    forward_host_s: float
+    backward_host_s: float
+    block_s: float  # of the quickest block
+    head_s: float
+    stalled_s: float  # the time less what a zero-bubble schedule takes out of the fill and the drain
+    held_bytes: float  # by the blocks
+    end_bytes: float  # held by the inputs and the heads
+    block_working_bytes: float  # the least of any block
+    working_bytes: float  # the most of any layer
+
+
+class ShardTotals(NamedTuple):
+    """Of one sharding: per micro-batch, in memory, and once a step for the mean stage."""
+
+    gather_s: float
+    late_s: float  # transfers beside the backward pass
+    forward_copy_s: float
+    backward_copy_s: float
+    forward_host_s: float
+    backward_host_s: float
+    resident_bytes: float  # with the stages' overheads
+    working_bytes: float
+    spared_bytes: float  # negative: what a step of one micro-batch does not hold
+    contention: float
+    step_reduce_s: float
+    step_gather_s: float
+    update_s: float
+    host_fill: float
+
+
+Passing = tuple[PassTotals, ...]  # in the order of RECOMPUTES
+Sharding = tuple[ShardTotals, ShardTotals]  # keeping the gathered weights, and freeing them
+Row = TypeVar("Row", PassTotals, ShardTotals)
+
+
+def floor(tables: Sequence[tuple[Row, ...]]) -> tuple[Row, ...]:
+    """The least of each entry, which bounds a choice among the tables that is yet to be made."""
+    if len(tables) == 1:
+        return tables[0]
+    return tuple(rows[0]._make(map(min, *rows)) for rows in zip(*tables, strict=True))
+
+
+def scaled(table: Passing, factor: float) -> Passing:
+    return tuple(PassTotals._make([value * factor for value in row]) for row in table)
+
+
+class Totals:
+    def __init__(self, pricing: Pricing) -> None:
+        self.pricing = pricing
+        self._passing: dict[tuple[object, ...], Passing] = {}
+        self._sharding: dict[tuple[object, ...], Sharding] = {}
+
+    def passing(self, keys: Keys) -> Passing:
+        """On mixed hardware, times are those of stages that share the work by their speeds."""
+        pricing, shape = self.pricing, {key: keys[key] for key in _SHAPE_KEYS if key in keys}
+        pp = keys["pp"] if pricing.cluster.groups else 1
+        zero = int(keys.get("zero") != 0 or pricing.software.sharding == "zero")
+        key = (pp, zero, *shape.items())
+        if key not in self._passing:
+            dp = pricing.cluster.devices // (shape["tp"] * shape["cp"] * pp)
+            layout = Layout(dp=dp, pp=pp, zero=zero, **shape | _ANY_ALGORITHM)
+            sites = _distinct(pricing.sites(layout))
+            tables = [tuple(self._passes(site, layout, each) for each in RECOMPUTES) for site, _ in sites]
+            self._passing[key] = tables[0] if len(tables) == 1 else _shared(tables, [n / pp for _, n in sites])
+        return self._passing[key]
+
+    def _passes(self, site: Site, layout: Layout, recompute: Recompute) -> PassTotals:
+        time_s = forward_s = backward_s = forward_host_s = backward_host_s = head_s = deferrable_s = 0.0
+        held_bytes = end_bytes = working_bytes = 0.0
+        block_s = block_working_bytes = float("inf")
+        for unit, count in self.pricing.unit_counts.items():
+            passes = passes_of(self.pricing, unit, site, layout, recompute)
+            unit_s = paced_s(passes.forward_s, passes.forward_host_s)
+            unit_s += paced_s(passes.backward_s, passes.backward_host_s)
+            time_s += count * unit_s
+            forward_s += count * passes.forward_s
+            backward_s += count * passes.backward_s
+            forward_host_s += count * passes.forward_host_s
+            backward_host_s += count * passes.backward_host_s
+            deferrable_s += count * passes.deferrable_s
+            working_bytes = max(working_bytes, passes.working_bytes)
+            if unit.role == "block":
+                held_bytes += count * passes.held_bytes
+                block_s, block_working_bytes = min(block_s, unit_s), min(block_working_bytes, passes.working_bytes)
+            else:
+                end_bytes += count * passes.held_bytes
+                head_s += count * unit_s * (unit.role == "head")
+        return PassTotals(
+            time_s, forward_s, backward_s, forward_host_s, backward_host_s, block_s, head_s,
+            max(0, time_s - 2 * deferrable_s), held_bytes, end_bytes, block_working_bytes, working_bytes,
+        )  # fmt: skip
+
+    def sharding(self, keys: Keys) -> Sharding:
+        layout = Layout(**keys | _ANY_ALGORITHM)
+        sites = _distinct(self.pricing.sites(layout))
+        key = (*(keys[name] for name in _SHARDING_KEYS), *((site.dense, site.routed) for site, _ in sites))
+        if key not in self._sharding:
+            self._sharding[key] = floor([self._shards(site, layout) for site, _ in sites])  # type: ignore[assignment]
+        return self._sharding[key]
+
+    def _shards(self, site: Site, layout: Layout) -> Sharding:
+        pricing, counts = self.pricing, self.pricing.unit_counts.items()
+        dense = routed = update_s = host_bytes = 0.0
+        for unit, count in counts:
+            owned, state = pricing.parameters(unit, layout), pricing.state(unit, site, layout)
+            dense, routed = dense + count * owned[0].trained, routed + count * owned[1].trained
+            update_s, host_bytes = update_s + count * state.update_s, host_bytes + count * state.host_bytes
+        load = gradients.load_of(pricing, site, layout, dense / layout.pp, routed / layout.pp)
+        host_room_bytes = sum(memory.host_room_bytes(pricing, layout, r) for r in range(layout.pp)) if host_bytes else 1
+        overhead = memory.overhead_of(pricing, site, layout)
+        overhead_bytes = overhead.total_bytes - site.context.buffer_bytes  # the table is shared over cp
+        once = (load.reduce_s, load.gather_s, update_s / layout.pp, host_bytes / host_room_bytes)
+        rows = []
+        for reshard in (False, True) if layout.zero == 3 else (False,):
+            each = [(unit, count, sharded(pricing, unit, site, layout, reshard)) for unit, count in counts]
+            sums = [
+                sum(column) for column in zip(*([count * v for v in row[:12]] for _, count, row in each), strict=True)
+            ]
+            gather_s, regather_s, reduce_s, *copies_and_hooks_s = sums[:7]
+            rows.append(
+                ShardTotals._make([
+                    gather_s, regather_s + reduce_s, *copies_and_hooks_s, sums[9] + layout.pp * overhead_bytes,
+                    min(row.working_bytes for unit, _, row in each if unit.role == "block"), -sums[11],
+                    contention_of(pricing, site.dense.shards), *once,
+                ])
+            )  # fmt: skip
+        return rows[0], rows[-1]
+
+
+def _distinct(sites: Sequence[Site]) -> list[tuple[Site, int]]:
+    counts = Counter(map(id, sites))
+    return [(site, counts[key]) for key, site in {id(site): site for site in sites}.items()]
+
+
+def _shared(tables: Sequence[Passing], shares: Sequence[float]) -> Passing:
+    rows = []
+    for index, fastest in enumerate(floor(tables)):
+        pace = sum(share * fastest.time_s / table[index].time_s for share, table in zip(shares, tables, strict=True))
+        rows.append(fastest._replace(time_s=fastest.time_s / pace))
+    return tuple(rows)
