@@ -114,6 +114,7 @@ class Plan(Record):
     cluster: Cluster
     job: Job
     assumed: list[str] = Field([], description="the keys whose values are defaults")
+    overrides: dict[str, str] = Field({}, description="keys that were set over the model's and the cluster's files")
     trainer: str
     layout: Layout
     stages: list[Stage]

@@ -13,42 +13,42 @@ RANK_ORDERS = (DEFAULT_RANK_ORDER, "tp-cp-pp-dp")
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """Decisions that hold for the whole job. `dp × tp × pp × cp` is the number of devices."""
+    """Decisions that hold for the whole job. `dp × tp × pp × cp` is the number of devices. See MEANINGS."""
 
     dp: int = 1
     tp: int = 1
     pp: int = 1
     cp: int = 1
-    ep: int = 1  # a stage's devices are regrouped for its experts into etp × ep × replicas
+    ep: int = 1
     etp: int = 1
-    virtual_stages: int = 1  # chunks per pipeline rank; chunk c lies on rank c mod pp
+    virtual_stages: int = 1
     micro_batch: int = 1
-    zero: int = 0  # under FSDP2, 2 keeps weights gathered from forward to backward and 3 frees them
-    shard_size: int = 1  # ranks that share one copy of the sharded state: a divisor of dp × cp, and 1 at zero 0
-    local_weights: bool = False  # ZeRO++'s second copy of the weights, sharded within a node, for the backward pass
+    zero: int = 0
+    shard_size: int = 1
+    local_weights: bool = False
     sequence_parallel: bool = False
     cp_kind: Literal["ring", "all-to-all"] = "ring"
     recompute: Recompute | Literal["mixed"] = "none"
-    recompute_layers: int = 0  # if above 0, just the first so many blocks of every chunk are fully recomputed
+    recompute_layers: int = 0
     schedule: Schedule = "1f1b"
-    split: str = ""  # blocks per chunk in the model's order, as "9/10/10/11"; empty means balanced
+    split: str = ""
     overlap_grads: bool = True
     overlap_tp: bool = False
-    overlap_experts: bool = False  # one micro-batch's all-to-all runs under another's compute
+    overlap_experts: bool = False
     dispatcher: Literal["all-to-all", "deepep"] = "all-to-all"
-    offload: Literal["none", "optimizer", "parameters", "activations"] = "none"  # parameters include the optimizer
-    offload_layers: int = 0  # the first so many blocks keep their activations on the host
+    offload: Literal["none", "optimizer", "parameters", "activations"] = "none"
+    offload_layers: int = 0
     loss: Literal["plain", "fused", "chunked"] = "plain"
-    rank_order: str = DEFAULT_RANK_ORDER  # innermost first
-    all_reduce: str = "default"  # the algorithm that NCCL_ALGO forces for this operation
+    rank_order: str = DEFAULT_RANK_ORDER
+    all_reduce: str = "default"
     all_gather: str = "default"
     reduce_scatter: str = "default"
-    in_network: Literal["none", "shards", "replicas", "both"] = "none"  # the data-parallel groups that switches serve
-    priority: bool = False  # pipeline, tensor and expert traffic goes ahead of gradients on the network
-    bucket_mib: float = 0  # gradient bucket size; 0 is the trainer's default
-    compression: str = "none"  # of gradients
+    in_network: Literal["none", "shards", "replicas", "both"] = "none"
+    priority: bool = False
+    bucket_mib: float = 0
+    compression: str = "none"
     sync: str = "synchronous"
-    sync_period: int = 1  # steps between exchanges
+    sync_period: int = 1
 
     @property
     def devices(self) -> int:
@@ -69,6 +69,44 @@ class Layout:
 
     def micro_batches(self, global_batch: int) -> int:
         return global_batch // (self.dp * self.micro_batch)
+
+
+MEANINGS = {
+    "dp": "data-parallel degree",
+    "tp": "tensor-parallel degree",
+    "pp": "pipeline stages",
+    "cp": "context-parallel degree",
+    "ep": "expert-parallel degree: a stage's devices are regrouped into etp × ep × replicas",
+    "etp": "tensor-parallel degree of the experts",
+    "virtual_stages": "chunks per pipeline rank; chunk c lies on rank c mod pp",
+    "micro_batch": "sequences or samples in one pass",
+    "zero": "ZeRO stage, 0 to 3; under FSDP2, 2 keeps weights gathered until the backward pass",
+    "shard_size": "ranks that share one copy of the sharded state: a divisor of dp × cp",
+    "local_weights": "ZeRO++'s second copy of the weights, sharded within a node",
+    "sequence_parallel": "splits the norms and the residual stream over tp",
+    "cp_kind": "ring or all-to-all",
+    "recompute": "none, selective (the trainer's own), full or mixed",
+    "recompute_layers": "with mixed: the first so many blocks of every chunk are recomputed",
+    "schedule": "gpipe, 1f1b, interleaved or zero-bubble",
+    "split": "blocks per chunk in the model's order, as 9/10/10/11; empty is balanced",
+    "overlap_grads": "reduces gradients during the backward pass",
+    "overlap_tp": "splits tensor-parallel collectives under their matmuls",
+    "overlap_experts": "runs one micro-batch's all-to-all under another's compute",
+    "dispatcher": "all-to-all or deepep",
+    "offload": "to the host: none, optimizer, parameters (with the optimizer) or activations",
+    "offload_layers": "the first so many blocks keep their activations on the host",
+    "loss": "plain, fused or chunked",
+    "rank_order": "innermost first: tp-cp-dp-pp or tp-cp-pp-dp",
+    "all_reduce": "the algorithm that NCCL_ALGO forces for this operation, or default",
+    "all_gather": "the same, for all-gather",
+    "reduce_scatter": "the same, for reduce-scatter",
+    "in_network": "the data-parallel groups that the switches reduce for: none, shards or replicas",
+    "priority": "other traffic goes ahead of the gradients on the network",
+    "bucket_mib": "gradient bucket size; 0 is the trainer's default",
+    "compression": "of the gradients; needs --allow",
+    "sync": "how replicas synchronise; anything but synchronous needs --allow",
+    "sync_period": "steps between exchanges",
+}
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,8 @@ class Effort(NamedTuple):
 
 
 THOROUGH = Effort(gap=0.004, candidates=400, priced=30, solves=10, solver_s=0.1)
-ROUGH = Effort(gap=0.03, candidates=60, priced=5, solves=2, solver_s=0.05)
+FAIR = Effort(gap=0.004, candidates=150, priced=15, solves=4, solver_s=0.1)  # for the baselines
+ROUGH = Effort(gap=0.03, candidates=60, priced=5, solves=2, solver_s=0.05)  # for the runners-up
 ANY_FIT = Effort(gap=0.5, candidates=0, priced=0, solves=0, solver_s=0.05)
 EXACT = Effort(gap=0, candidates=10**9, priced=10**9, solves=10**9, solver_s=60)
 HOPELESS = 3000  # leaves after which a search that has found nothing gives up
@@ -48,6 +49,7 @@ class Goal:
     uniform: bool = False
     skip: frozenset[tuple[int, ...]] = frozenset()  # meshes
     meshes: int = 1  # wanted, each with its best layout
+    start: Step | None = None  # from an earlier search
 
 
 class Outcome(NamedTuple):
@@ -56,7 +58,6 @@ class Outcome(NamedTuple):
     bound_s: float  # on the least that there is
     bounded: int
     solved: int
-    legal: bool  # whether the trainer can run any layout at all, memory aside
 
     @property
     def best(self) -> Step | None:
@@ -109,20 +110,25 @@ class _Search:
         self.cutoff_s = goal.ceiling_s
         self.surrogate_s = self.bound_s = inf
         self.bounded = self.candidates = self.priced = self.solved = 0
-        self.legal = False
 
     def run(self) -> Outcome:
+        if start := self.goal.start:
+            self._keep(start)
         self._push_nodes(Tree(self.searcher.known, self.goal.margin, uniform=self.goal.uniform).roots(), 0)
         while self.heap:
             _, _, bound_s, draft, action, in_tree = heappop(self.heap)
             found = len(self.best) >= self.goal.meshes
             tired = self.candidates >= (self.effort.candidates if found else HOPELESS) and in_tree
-            if tired or (found and self.priced >= self.effort.priced) or bound_s >= self._wanted_s(draft.keys):
+            if (
+                tired
+                or (found and self.priced >= self.effort.priced + self.goal.meshes - 1)
+                or bound_s >= self._wanted_s(draft.keys)
+            ):
                 self.bound_s = min(self.bound_s, bound_s)
             else:
                 action()
         steps = [step for _, step in sorted(self.best.values(), key=lambda each: each[0])]
-        return Outcome(steps, self.surrogate_s, self.bound_s, self.bounded, self.solved, self.legal)
+        return Outcome(steps, self.surrogate_s, self.bound_s, self.bounded, self.solved)
 
     def _wanted_s(self, keys: Keys) -> float:
         """What a layout with these keys must beat."""
@@ -145,7 +151,6 @@ class _Search:
     def _push_nodes(self, nodes: Iterable[Node], least_s: float) -> None:
         for node in nodes:
             self.bounded += 1
-            self.legal |= "micro_batch" in node.draft.keys
             if (bound_s := max(least_s, node.bound_s)) < inf:
                 self._push(bound_s, node.draft, lambda n=node, s=bound_s: self._open(n, s), in_tree=True)  # type: ignore[misc]
 
@@ -180,19 +185,19 @@ class _Search:
         self.surrogate_s = min(self.surrogate_s, solution.step_s)
         if solution.step_s * (1 - self.effort.gap) >= self._wanted_s(draft.keys):
             return
-        step, mesh = price(self.searcher.pricing, candidate.assignment(solution)), mesh_of(draft.keys)
+        step = price(self.searcher.pricing, candidate.assignment(solution))
         self.priced += 1
         if self.visit:
             self.visit(step)
-        score_s = step.time_s * handicap(draft.keys)
-        if (
-            step.fits(self.goal.margin)
-            and step.time_s < self.goal.ceiling_s
-            and score_s < self.best.get(mesh, (inf,))[0]
-        ):
+        self._keep(step)
+
+    def _keep(self, step: Step) -> None:
+        keys, goal = vars(step.layout), self.goal
+        mesh, score_s = mesh_of(keys), step.time_s * handicap(keys)
+        if step.fits(goal.margin) and step.time_s < goal.ceiling_s and score_s < self.best.get(mesh, (inf,))[0]:
             self.best[mesh] = score_s, step
-            if len(self.best) >= self.goal.meshes:
-                last_s = sorted(score for score, _ in self.best.values())[self.goal.meshes - 1]
+            if len(self.best) >= goal.meshes:
+                last_s = sorted(score for score, _ in self.best.values())[goal.meshes - 1]
                 self.cutoff_s = min(self.cutoff_s, last_s * (1 - self.effort.gap))
 
 

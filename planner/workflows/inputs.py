@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import log2
 from pathlib import Path
 from typing import Any
@@ -40,6 +40,7 @@ class Inputs:
     job: Job
     assumed: tuple[str, ...] = ()  # keys of the job
     plan: Plan | None = None  # that they were read from
+    overrides: dict[str, str] = field(default_factory=dict)  # keys set over the model's and the cluster's files
 
     @property
     def global_batch(self) -> int:
@@ -50,7 +51,7 @@ class Inputs:
 def inputs_of(plan: Plan) -> Inputs:
     assumed = tuple(key.removeprefix("job.") for key in plan.assumed if key.startswith("job."))
     job = plan.job.model_copy(update={"fix": pinned(plan.job.fix)})
-    return _completed(Inputs(model_of(plan.model), plan.cluster, job, assumed, plan))
+    return _completed(Inputs(model_of(plan.model), plan.cluster, job, assumed, plan, plan.overrides))
 
 
 def gather_inputs(model: str | Path | Model | Plan, cluster: str | Path | Cluster | None, settings: Settings) -> Inputs:
@@ -67,11 +68,14 @@ def gather_inputs(model: str | Path | Model | Plan, cluster: str | Path | Cluste
 def with_settings(inputs: Inputs, settings: Settings) -> Inputs:
     """The inputs with some keys changed. A key whose value is None is left alone."""
     given = {key: value for key, value in settings.items() if value is not None}
+    overrides = {k: v for k, v in inputs.overrides.items() if not ("cluster" in given and k.startswith("cluster"))}
     cluster = load_cluster(given.pop("cluster")) if "cluster" in given else inputs.cluster
     parts: dict[str, dict[str, Any]] = {"model": {}, "cluster": {}, "job": {}}
     for key, value in given.items():
         part, name = split_key(key)
         parts[part][name] = value
+        if (part == "model" and inputs.model.source) or (part == "cluster" and cluster.source):
+            overrides[f"{part}.{name}"] = str(value)
     model = _changed_model(inputs.model, parts["model"])
     devices, hosts = (parts["cluster"].pop(key, None) for key in ("devices", "hosts"))
     cluster = changed(cluster, **parts["cluster"])
@@ -86,7 +90,7 @@ def with_settings(inputs: Inputs, settings: Settings) -> Inputs:
     assumed = tuple(key for key in inputs.assumed if key not in set_keys)
     if "precision" in assumed:  # it follows the device
         job = job.model_copy(update={"precision": None})
-    return _completed(Inputs(model, cluster, job, assumed, inputs.plan))
+    return _completed(Inputs(model, cluster, job, assumed, inputs.plan, overrides))
 
 
 def split_key(typed: str) -> tuple[str, str]:
@@ -131,7 +135,7 @@ def _changed_model(model: Model, keys: dict[str, Any]) -> Model:
         key: yaml.safe_load(v) if str(v).replace(".", "").isalnum() and isinstance(v, str) else v
         for key, v in keys.items()
     }
-    return model_from_config(config | scalars, model.name, "--set model")
+    return replace(model_from_config(config | scalars, model.name, "--set model"), source=model.source)
 
 
 def _changed_job(job: Job, keys: dict[str, Any], model: Model) -> Job:

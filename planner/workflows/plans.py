@@ -35,6 +35,7 @@ def plan_of(inputs: Inputs, trainer: str, step: Step) -> Plan:
         cluster=inputs.cluster,
         job=inputs.job,
         assumed=[f"job.{key}" for key in inputs.assumed],
+        overrides=inputs.overrides,
         trainer=trainer,
         layout=step.layout,
         stages=list(_stages(step)),

@@ -1,0 +1,59 @@
+"""`planner check`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from planner.errors import CHECK_FAILED, PlannerError
+
+from . import options
+
+
+def command(
+    plans: Annotated[list[Path], Argument(metavar="PLAN...", help="Saved plans.", show_default=False)],
+    tolerance: Annotated[str, Option("--tolerance", metavar="SHARE", help="As 1% or 0.01.")] = "1%",
+    exact: Annotated[bool, Option("--exact", help="Also fail on any changed decision.")] = False,
+    update: Annotated[bool, Option("--update", help="Replace each plan that fails with a fresh one.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Check that saved plans still launch, fit and win, as in CI."""
+    from planner.files import to_json
+    from planner.plan.store import load_plan, save_plan
+    from planner.report import text
+    from planner.workflows.check import check_plan
+
+    share, results = _share(tolerance), []
+    for path in plans:  # a bad file is refused before any is searched or replaced
+        load_plan(path)
+    for path in plans:
+        _, findings, fresh = check_plan(path, share, exact=exact)
+        updated = bool(update and findings and fresh)
+        if updated and fresh:
+            save_plan(fresh, path)
+        results.append(
+            {"path": str(path), "ok": not findings, "updated": updated, "findings": [f._asdict() for f in findings]}
+        )
+        if not as_json:
+            text.line(f"{'updated' if updated else 'FAILED ' if findings else 'ok     '} {path}", bold=bool(findings))
+            for finding in findings:
+                text.paragraph(finding.message, " " * 10)
+    passed = all(result["ok"] or result["updated"] for result in results)
+    if as_json:
+        print(to_json({"ok": passed, "plans": results}), end="")
+    elif not passed and not update:
+        text.line("If the change is intended, run the same command with --update.")
+    raise Exit(0 if passed else CHECK_FAILED)
+
+
+def _share(typed: str) -> float:
+    number = typed.strip().removesuffix("%")
+    try:
+        share = float(number) / (100 if "%" in typed else 1)
+    except ValueError:
+        share = -1
+    if not (0 <= share < 1 or ("%" in typed and 1 <= share < 1e6)):
+        raise PlannerError("bad_value", f"--tolerance is '{typed}'.", "Write a share, such as 1% or 0.01.")
+    return share

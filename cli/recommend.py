@@ -1,0 +1,42 @@
+"""`planner recommend`."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from typer import Option
+
+from . import flags, options
+
+
+def command(
+    model: options.Model,
+    cluster: options.Cluster = None,
+    nodes: options.Nodes = None,
+    devices_per_node: options.DevicesPerNode = None,
+    hosts: options.Hosts = None,
+    seq_len: options.SeqLen = None,
+    global_batch: options.GlobalBatch = None,
+    batch_tokens: options.BatchTokens = None,
+    precision: options.Precision = None,
+    target: options.Target = None,
+    set_: options.Set = None,
+    fix: options.Fix = None,
+    allow: options.Allow = None,
+    tokens: options.Tokens = None,
+    top: Annotated[int, Option("--top", metavar="K", min=0, max=50, help="Runners-up of the chosen trainer.")] = 3,
+    output: options.Output = None,
+    as_json: options.Json = False,
+) -> None:
+    """Find the fastest plan that fits."""
+    from planner.report.text import progress
+    from planner.workflows.recommend import recommend_plan
+
+    inputs = flags.inputs_from(
+        model, cluster, set_, fix, nodes=nodes, devices_per_node=devices_per_node, hosts=hosts, seq_len=seq_len,
+        global_batch=global_batch, batch_tokens=batch_tokens, precision=precision, target=target, allow=allow,
+        tokens=tokens,
+    )  # fmt: skip
+    with progress("Searching") as report:
+        plan = recommend_plan(inputs, top, report)
+    flags.emit(plan, output, as_json)

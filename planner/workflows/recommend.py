@@ -1,0 +1,108 @@
+"""Searches, and writes the winner up with its baselines, its runners-up and any advice."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from planner.cost.step import Step
+from planner.plan.describe import why_slower
+from planner.plan.document import Alternative, Plan, Prediction, Search
+from planner.search.search import ROUGH, THOROUGH, Goal, Outcome, mesh_of
+from planner.workflows import baselines
+from planner.workflows.advice import advice_for
+from planner.workflows.contest import Contest, Entry
+from planner.workflows.estimate import priced
+from planner.workflows.inputs import Inputs
+from planner.workflows.plans import plan_of, prediction_of
+from planner.workflows.shortfall import failure
+from planner.workflows.unused import unused_notes
+
+TOP = 3  # runners-up of the winning trainer, the fallback among them
+ROOMIER = (0.85, 0.95)  # of the winner's memory, the most that a fallback may need: by choice, and failing that
+OPTIMAL_GAP = 0.01
+
+Report = Callable[[float], None]
+
+
+def _quiet(share: float) -> None:
+    pass
+
+
+def recommend_plan(inputs: Inputs, top: int = TOP, report: Report = _quiet) -> Plan:
+    """`report` hears the share of the work that is done."""
+    contest, entries = finished_contest(inputs, lambda share: report(0.6 * share))
+    searcher, margin = entries[0].searcher, contest.margin
+    uniform, apart = baselines.best_uniform(contest, entries[0]), baselines.planned_apart(contest, entries[0])
+    report(0.75)
+    goal = Goal(margin, ROUGH, skip=frozenset([mesh_of(vars(entries[0].step.layout))]), meshes=max(top, TOP) - 1)
+    finalists = [entries[0].step, *searcher.search(goal).steps]
+    finalists += [e.step for e in (*uniform, *apart) if e.searcher is searcher and baselines.is_finalist(e, contest)]
+    best = min(finalists, key=lambda step: step.time_s)
+    if fallback := _fallback(Entry(searcher, best)):
+        if fallback.time_s < best.time_s:
+            best, fallback = fallback, _fallback(Entry(searcher, fallback))
+    report(0.9)
+    step = priced(inputs, searcher.target, best.assignment)  # as `estimate` would, with every rule
+    plan = plan_of(inputs, searcher.target.name, step)
+    alternatives = list(_alternatives(plan, top, finalists, fallback, entries[1:]))
+    search = _search(
+        contest.outcomes[searcher],
+        sum(outcome.bounded for outcome in contest.outcomes.values()),
+        min((entry.step.time_s for entry in uniform), default=None),
+        apart[-1].step.time_s if apart else None,
+    )
+    return plan.model_copy(
+        update={
+            "search": search,
+            "alternatives": sorted(alternatives, key=lambda each: each.prediction.step_time_s),
+            "advice": advice_for(contest, step),
+            "notes": [*plan.notes, *unused_notes(step, searcher.target)],
+        }
+    )
+
+
+def finished_contest(inputs: Inputs, report: Report = _quiet) -> tuple[Contest, list[Entry]]:
+    """With each trainer's best, the winner first. The usual limits on the space are lifted before giving up."""
+    usual = Contest.of(inputs)
+    for contest in (usual, Contest.of(inputs, wide=True)):
+        if entries := contest.run(THOROUGH, report):
+            return contest, entries
+    raise failure(usual)
+
+
+def _fallback(winner: Entry) -> Step | None:
+    steps = (winner.searcher.search(Goal(1 - share * winner.step.fill, ROUGH)).best for share in ROOMIER)
+    return next(filter(None, steps), None)
+
+
+def _search(outcome: Outcome, candidates: int, uniform_s: float | None, separate_s: float | None) -> Search:
+    return Search(
+        status="optimal" if outcome.gap <= OPTIMAL_GAP else "feasible",
+        gap=outcome.gap,
+        best_uniform_step_time_s=uniform_s,
+        separate_step_time_s=separate_s,
+        candidates=candidates,
+        solved=outcome.solved,
+    )
+
+
+def _alternatives(
+    plan: Plan, top: int, finalists: list[Step], fallback: Step | None, others: list[Entry]
+) -> Iterator[Alternative]:
+    best, seen = plan.prediction, {mesh_of(vars(plan.layout))}
+    if fallback and top:
+        yield _alternative(plan.trainer, fallback, "fallback", best)
+        top -= 1
+    for step in sorted(finalists, key=lambda each: each.time_s):
+        mesh = mesh_of(vars(step.layout))
+        if mesh not in seen and len(seen) <= top and not (fallback and fallback.layout == step.layout):
+            seen.add(mesh)
+            yield _alternative(plan.trainer, step, "runner-up", best)
+    yield from (_alternative(entry.target.name, entry.step, "trainer", best) for entry in others)
+
+
+def _alternative(trainer: str, step: Step, kind: str, best: Prediction) -> Alternative:
+    prediction = prediction_of(step)
+    faster = kind == "trainer" and prediction.step_time_s < best.step_time_s
+    why = "barely faster, and it needs code of your own" if faster else why_slower(prediction, best)
+    return Alternative(trainer=trainer, layout=step.layout, prediction=prediction, kind=kind, why=why)  # type: ignore[arg-type]
