@@ -50,7 +50,7 @@ def _sizes(heads: int, kv_heads: int, head_dim: int, patch: int) -> dict[str, in
 
 
 def _with_sizes(config: dict[str, Any], sizes: dict[str, int]) -> dict[str, Any]:
-    """Each size is set under the spellings that the family reads: those that the config has, or else the first."""
+    """Each size is set under every spelling that the family reads."""
     keys = Keys(config, "")
     read_architecture(keys)
     small = {key: value for key, value in config.items() if not key.endswith("_token_id") and "rope_scaling" not in key}
@@ -58,7 +58,7 @@ def _with_sizes(config: dict[str, Any], sizes: dict[str, int]) -> dict[str, Any]
     for names, size in sizes.items():
         for spellings in keys.asked:
             if spellings[0] in names.split():
-                small |= dict.fromkeys([name for name in spellings if name in config] or spellings[-1:], size)
+                small |= dict.fromkeys(spellings, size)
     if "kv_lora_rank" in small:
         small |= {"n_group": 1, "topk_group": 1, "q_lora_rank": config.get("q_lora_rank", 1) and HEAD_DIM}
     return small | {"pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2, "decoder_start_token_id": 0}

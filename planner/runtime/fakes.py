@@ -67,6 +67,8 @@ class KnownValues(TorchDispatchMode):
             return tree_map_only(Tensor, _fake_of, _for_real(func, args, kwargs))
         if func is aten.index.Tensor:
             args = (args[0], [each for index in args[1] for each in _as_positions(index)])
+        if func is aten._grouped_mm.default and args[0].dtype != torch.bfloat16:  # only its fake form insists on that
+            return func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(args[0].dtype)
         result = func(*args, **kwargs)
         outputs = tensors_in(result)
         if is_known and all(map(_is_small, outputs)):
@@ -139,6 +141,16 @@ def _gpu_dropout(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return dropout
 
 
+def _from_numbers(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`torch.tensor` reads the memory of the tensors in a list, which fakes do not have."""
+
+    def tensor(data: Any, *args: Any, **kwargs: Any) -> Tensor:
+        numbers = tree_map_only(FakeTensor, FakeTensor.tolist, data) if isinstance(data, list | tuple) else data
+        return original(numbers, *args, **kwargs)
+
+    return tensor
+
+
 def _swap_data(old: Tensor, new: Tensor) -> None:
     old.data = new
 
@@ -159,6 +171,7 @@ def faking(mode: FakeTensorMode) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(patch.object(torch.nn.init, "_no_grad_trunc_normal_", lambda tensor, *_, **__: tensor))
         stack.enter_context(patch.object(torch.utils, "swap_tensors", _swap_data))  # `Module.to` cannot swap fakes
+        stack.enter_context(patch.object(torch, "tensor", _from_numbers(torch.tensor)))
         if "transformers" in sys.modules:
             from transformers import masking_utils
 

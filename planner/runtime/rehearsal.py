@@ -31,6 +31,7 @@ from planner.runtime.subjects import Inputs, any_loss, call
 from planner.runtime.traffic import CountingTraffic, Traffic
 
 CPU = torch.device("cpu")
+MANY_CHUNKS = 16
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,7 @@ def _fake_rank(recipe: Recipe, rank: int) -> Rehearsal:
         stack.enter_context(patch.object(schedules._PipelineSchedule, "_warmup_p2p", _no_handshake, create=True))
         stack.enter_context(patch.object(distributed, "_verify_param_shape_across_processes"))  # DDP's, by value
         stack.enter_context(patch.object(dist, "_compute_bucket_assignment_by_size", _settled_buckets(recipe)))
+        stack.enter_context(patch.object(torch, "chunk", _quick_chunks))
         stack.enter_context(faking(fake_mode()))
         memory.watching(stack)
         parallel, inputs = _prepared(recipe, mesh)
@@ -140,6 +142,15 @@ class _SettledReducer:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._reducer, name)
+
+
+def _quick_chunks(tensor: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+    """FSDP makes a view of each weight for every rank. Without values, one view can stand for all that are alike."""
+    if chunks < MANY_CHUNKS or not tensor.shape[dim]:
+        return tensor.chunk(chunks, dim)
+    length = -(-tensor.shape[dim] // chunks)
+    whole, rest = divmod(tensor.shape[dim], length)
+    return (tensor.narrow(dim, 0, length),) * whole + (tensor.narrow(dim, 0, rest),) * bool(rest)
 
 
 def _settled_buckets(recipe: Recipe) -> Callable[..., Any]:

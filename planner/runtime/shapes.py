@@ -89,7 +89,8 @@ def _attention(node: Node, name: str, batch: int, saved: list[Value]) -> Op:
         softmax = next(event for event in node.events if "softmax" in event.name).writes[0].tensor
         heads = kv_heads = softmax.shape[1] if softmax.dim() == 4 else max(len(queries) // batch, 1)
         groups, dropout, bias = len(queries) // heads, "native_dropout" in names, first.name == "baddbmm"
-        causal = bool(names & {"masked_fill", "where"}) if causal is None else causal
+        is_decoder = any(type(each.module).__name__.endswith("ForCausalLM") for each in node.call.lineage())
+        causal = is_decoder or bool(names & {"masked_fill", "where"}) if causal is None else causal
         inner = [value for value in saved if value.writer in node.events[:-1]]
         saved, score_bytes = (
             [value for value in saved if value not in inner],

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
@@ -43,6 +43,14 @@ def split(block: nn.Module, layer: Layer, mesh: DeviceMesh) -> None:
         attention = block.get_submodule(parent)
         vars(attention).update(local_head_counts(attention, mesh.size()))
     parallelize_module(block, mesh, styles, src_data_rank=None)
+    for name in (name for name, style in styles.items() if isinstance(style, ColwiseParallel)):
+        block.get_submodule(name).register_forward_pre_hook(_cast_early, prepend=True)
+
+
+def _cast_early(module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """Left to autocast, the input's gradient would be summed over the ranks in fp32: twice the bytes."""
+    device = args[0].device.type
+    return (args[0].to(torch.get_autocast_dtype(device)), *args[1:]) if torch.is_autocast_enabled(device) else args
 
 
 def recompute(block: nn.Module, kind: Recompute) -> None:

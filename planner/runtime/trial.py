@@ -63,8 +63,9 @@ def _steps(recipe: Recipe, device: torch.device) -> Outcome:
         torch.optim.SGD(groups, LEARNING_RATE) for groups in (parallel.parameter_groups(), single.parameters())
     ]  # type: ignore[arg-type]
     losses, expected_losses, errors = [], [], [(0.0, "")]
-    for _ in range(STEPS):
-        with CountingTraffic() as counter:
+    counter = CountingTraffic()
+    for step in range(1, STEPS + 1):
+        with counter if step == STEPS else nullcontext():
             loss = parallel.step(own)
         losses += [] if loss is None else [float(loss)]
         expected_losses.append(0.0)

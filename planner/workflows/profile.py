@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from planner.errors import PlannerError
 from planner.model.graph import Body, Model
 from planner.model.load import factory_of, find_document, is_factory, load_model
+from planner.plan.job import MAX_SEQ_LEN, Job
 from planner.runtime import require
 
 if TYPE_CHECKING:
@@ -56,6 +57,8 @@ def profile(
     measure: bool = False,
     progress: Callable[[float], None] = lambda share: None,
 ) -> Profiled:
+    if (seq_len or 0) > MAX_SEQ_LEN:
+        raise PlannerError("over_limit", f"--seq-len is over the limit of {MAX_SEQ_LEN:,} tokens.", "Shorten it.")
     if from_code or measure or is_factory(spec):
         trace = _traced(spec, seq_len)
         model, warnings = trace.model, trace.warnings
@@ -113,7 +116,6 @@ def figures_of(body: Body, model: Model, *, unfused: bool = False) -> Figures:
     from planner.cost.operators import Setting, Shard, op_cost
     from planner.cost.software import software_named
     from planner.cost.units import mean_keys
-    from planner.plan.job import Job
 
     seq_len, flops = model.default_seq_len or 0, 0.0
     job = Job(seq_len=model.default_seq_len, precision="bf16", attention="unfused" if unfused else "flash2")

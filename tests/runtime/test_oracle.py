@@ -1,0 +1,109 @@
+"""transformers' own code as the oracle of the config readers."""
+
+import json
+import random
+
+import pytest
+import torch
+
+from planner.model.config import FAMILIES, model_from_config
+from planner.model.load import builtin_models, load_model
+from planner.runtime import pretrained
+from planner.workflows.profile import figures_of, profile
+
+pytestmark = pytest.mark.slow
+
+# Keys whose defaults make no model that transformers itself can run.
+NEEDED = {
+    "ministral": {"head_dim": 128},
+    "deepseek_v2": {"num_experts_per_tok": 6, "moe_intermediate_size": 1408},
+}
+SWITCHES = (
+    "tie_word_embeddings attention_bias mlp_bias qkv_bias enable_bias do_layer_norm_before qk_layernorm lm_head_bias"
+    " layer_norm_elementwise_affine use_parallel_residual bias multi_query new_decoder_architecture"
+    " downsample_in_first_stage"
+)
+SIZES = {
+    "vocab_size": (1000, 4099), "intermediate_size": (96, 1000), "num_key_value_heads": (1, 2, 4), "head_dim": (32, 96),
+    "max_position_embeddings": (64, 300), "n_inner": (100,), "ffn_dim": (100,), "word_embed_proj_dim": (48,),
+    "d_ff": (100,), "d_kv": (24,), "num_decoder_layers": (1, 3), "feed_forward_proj": ("relu", "gated-gelu"),
+    "moe_intermediate_size": (40,), "shared_expert_intermediate_size": (72,), "decoder_sparse_step": (2,),
+    "mlp_only_layers": ([0],), "n_shared_experts": (1, 3), "q_lora_rank": (None, 24), "kv_lora_rank": (40,),
+    "first_k_dense_replace": (0, 2), "type_vocab_size": (1, 3), "patch_size": (8, 32), "layer_type": ("basic",),
+}  # fmt: skip
+
+
+def shallow(family, layers=2):
+    depth = {"num_layers" if family in ("t5", "mt5") else "num_hidden_layers": layers}
+    keys = {"resnet": {}, "gemma3": {"text_config": depth, "vision_config": depth}}.get(family, depth)
+    dense = {"first_k_dense_replace": 1} if family.startswith(("deepseek", "kimi")) else {}
+    return {"model_type": family, **keys, **dense, **NEEDED.get(family, {})}
+
+
+def built(config):
+    with torch.device("meta"):
+        return pretrained.build(config)
+
+
+def count(module):
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_absent_keys_take_transformers_defaults(family):
+    config = {"model_type": family, **NEEDED.get(family, {})}
+    assert model_from_config(config, family, family).parameters == count(built(config))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_random_variants_have_transformers_count(family):
+    chance, known = random.Random(family), built(shallow(family)).config.to_dict()
+    options = dict.fromkeys(SWITCHES.split(), (True, False)) | SIZES
+    if family.startswith(("deepseek", "kimi")):  # latent attention has no grouped heads, and other keys size them
+        del options["num_key_value_heads"], options["head_dim"]
+    if family.endswith(("bert", "berta")):  # untied, transformers 5 keeps a second bias, which nothing uses
+        del options["tie_word_embeddings"]
+    for _ in range(8):
+        keys = {key: chance.choice(values) for key, values in options.items() if key in known and chance.random() < 0.5}
+        config = shallow(family, 3) | keys | {"pad_token_id": 1}
+        assert model_from_config(config, family, family).parameters == count(built(config)), keys
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "bert", "roberta", "t5", "vit", "resnet"])
+def test_each_head_has_transformers_count(family):
+    import transformers
+
+    stem = type(built(shallow(family)).config).__name__.removesuffix("Config")
+    tasks = ("ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering", "ForPreTraining")
+    endings = ("Model", "EncoderModel") if family == "t5" else ("Model", "ForImageClassification", *tasks)
+    for name in (stem + ending for ending in endings if hasattr(transformers, stem + ending)):
+        config = shallow(family) | {"architectures": [name], "num_labels": 2 if "Question" in name else 5}
+        assert model_from_config(config, family, family).parameters == count(built(config)), name
+
+
+@pytest.mark.parametrize("name", builtin_models())
+def test_builtins_have_transformers_count_and_module_paths(name):
+    model = load_model(name)
+    module = built(model.config)
+    assert model.parameters == count(module)
+    blocks = [layer for layer in model.layers if layer.role == "block" and layer.name.split(".")[0] == "block"]
+    assert all(count(module.get_submodule(layer.module)) == layer.body.parameters for layer in blocks)
+
+
+@pytest.mark.parametrize("family", [each for each in FAMILIES if each != "gemma3"])  # whose trace has an image
+def test_a_config_has_the_flops_and_activations_of_its_trace(family, tmp_path):
+    (path := tmp_path / "config.json").write_text(json.dumps(shallow(family)))
+    seq_len = None if family in ("vit", "resnet") else 256
+    read, traced = (profile(str(path), seq_len=seq_len, from_code=each).model for each in (False, True))
+    unfused = any(each.score_bytes for each in traced.attentions)
+
+    def totals(model, role=None):
+        layers = [layer for layer in model.layers if role in (None, layer.role)]
+        return list(map(sum, zip(*(figures_of(x.body, model, unfused=unfused) for x in layers), strict=True)))
+
+    assert (read.parameters, read.blocks, read.chained) == (traced.parameters, traced.blocks, traced.chained)
+    for role in (None, "block"):
+        (flops, saved, cuts), (traced_flops, traced_saved, traced_cuts) = totals(read, role), totals(traced, role)
+        assert flops == pytest.approx(traced_flops, rel=0.02)
+        assert saved == pytest.approx(traced_saved, rel=0.05)
+        assert cuts == pytest.approx(traced_cuts, rel=0.01) or family in ("t5", "mt5")  # whose biases travel too
