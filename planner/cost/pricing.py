@@ -36,7 +36,9 @@ class Pricing:
         self.element_bytes = 4 if job.precision == "fp32" else 2
         self.units = units_of(model, job)
         self.unit_counts = Counter(self.units)
-        self.placement = sites_on(cluster)
+        # Under autocast the stream is fp32 if it starts from a table of weights, and not if from a matmul.
+        self._from_table = any(op.kind in ("embedding", "add") for op in model.layers[0].body.ops)
+        self.placement = sites_on(cluster, self.constants)
         self.collective_launch_s = self.constants.collective_launch_s * cluster.calibration.host_scale
         self.memo: dict[tuple[object, ...], Any] = {}
         self._kernels: dict[int, tuple[Device, Kernels]] = {}
@@ -44,7 +46,7 @@ class Pricing:
     def moved(self, cluster: Cluster, global_batch: int) -> Pricing:
         """The same job on more, fewer or otherwise wired nodes of the same kind, sharing what is worked out."""
         moved = copy(self)
-        moved.cluster, moved.placement, moved.global_batch = cluster, sites_on(cluster), global_batch
+        moved.cluster, moved.placement, moved.global_batch = cluster, sites_on(cluster, self.constants), global_batch
         moved.job = self.job.model_copy(update={"global_batch": global_batch})
         for placement in (self.placement, moved.placement):  # the memo's keys hold the ids of their sites
             self.memo["keeps", id(placement)] = placement
@@ -68,7 +70,7 @@ class Pricing:
 
     def launch_s(self, layout: Layout) -> float:
         constants, software = self.constants, self.software
-        launch_s = constants.wrapped_launch_s if software.transformer_engine else constants.launch_s
+        launch_s = constants.wrapped_launch_s if software.wrapped_kernels else constants.launch_s
         if software.dtensor and layout.tp > 1 and not self.job.compile:
             launch_s += constants.dtensor_launch_s
         return launch_s * self.cluster.calibration.host_scale
@@ -79,7 +81,7 @@ class Pricing:
     def cut_bytes(self, elements: float, layout: Layout) -> float:
         """Per rank, of a tensor between two layers with so many elements per sample."""
         ways = layout.cp * (layout.tp if layout.sequence_parallel else 1)
-        element_bytes = 4 if uses_autocast(self.software, self.job, layout) else self.element_bytes
+        element_bytes = 4 if self._from_table and uses_autocast(self.software, self.job, layout) else self.element_bytes
         return elements * layout.micro_batch * element_bytes / ways
 
     def work(self, unit: Unit, device: Device, layout: Layout) -> Work:

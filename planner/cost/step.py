@@ -118,9 +118,9 @@ def tied_call(pricing: Pricing, layout: Layout) -> Call | None:
     if layout.pp == 1 or not shared:
         return None
     unit, op = shared[-1]
-    size_bytes = (
-        op.tied_parameters / pricing.tp_of(unit, layout) * gradient_bytes(pricing.software, pricing.job, layout)
-    )
+    fsdp = pricing.software.sharding == "fsdp"  # which has reduced its shards by then, in fp32
+    element_bytes = 4 / layout.shard_size if fsdp else gradient_bytes(pricing.software, pricing.job, layout)
+    size_bytes = op.tied_parameters / pricing.tp_of(unit, layout) * element_bytes
     return send_call(pricing, layout, -1, 0)._replace(traffic="embedding", size_bytes=size_bytes)
 
 
