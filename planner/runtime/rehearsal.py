@@ -172,19 +172,20 @@ _reduce_bucket.__annotations__ = {}  # DDP compares them with classes, and here 
 
 def _stage_shapes(module: nn.Module, inputs: Inputs, recipe: Recipe) -> Callable[[int], dict[str, Any]]:
     """Real stages learn their inputs' shapes from their neighbours, and fake ones have none."""
-    layout, shapes = recipe.assignment.layout, []
-    with ExitStack() as stack, torch.no_grad():
+    layout, dtype, entering = recipe.assignment.layout, DTYPES[recipe.job.precision or "bf16"], list[Tensor]()
+    with ExitStack() as stack, torch.no_grad(), torch.autocast("cpu", dtype, dtype != torch.float32):
         for _, block in blocks_of(module, recipe.graph):
-            stack.enter_context(block.register_forward_pre_hook(lambda _, args: shapes.append(list(args[0].shape))))
+            stack.enter_context(block.register_forward_pre_hook(lambda _, args: entering.append(args[0])))
         call(module, samples(inputs, 0, layout.micro_batch, CPU))
-    dtype = DTYPES[recipe.job.precision or "bf16"] if layout.zero else torch.float32
-    starts = [0, *accumulate(recipe.assignment.blocks)]
+    starts, kinds = [0, *accumulate(recipe.assignment.blocks)], [(each.shape, each.dtype) for each in entering]
+    entering.clear()  # or they would count as the step's memory
 
     def cut(chunk: int) -> tuple[Tensor, ...]:
         if chunk in (0, layout.chunks):
             return (torch.empty(1, requires_grad=True),) if chunk else ()
-        batch, length, *rest = shapes[starts[chunk]]
-        return (torch.empty(batch, length // layout.cp, *rest, dtype=dtype, requires_grad=True),)
+        (batch, length, *rest), kind = kinds[starts[chunk]]
+        kind = dtype if layout.zero else kind
+        return (torch.empty(batch, length // layout.cp, *rest, dtype=kind, requires_grad=True),)
 
     return lambda chunk: {"input_args": cut(chunk), "output_args": cut(chunk + 1)}
 

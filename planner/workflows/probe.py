@@ -134,9 +134,9 @@ def _fitted(cluster: Cluster, collectives: Sequence[Timings]) -> Cluster:
         for _ in range(ROUNDS):
             if timings.op == "all_reduce":
                 cluster = _scaled(cluster, f"{link}_latency_scale", _ratios(cluster, timings)[:2])
-                cluster = _scaled(cluster, f"{link}_scale", _ratios(cluster, timings)[-2:])
+                cluster = _scaled(cluster, f"{link}_scale", _ratios(cluster, timings)[-1:])
             elif timings.nodes == cluster.nodes:
-                cluster = _scaled(cluster, f"{timings.op}_scale", _ratios(cluster, timings)[-2:])
+                cluster = _scaled(cluster, f"{timings.op}_scale", _ratios(cluster, timings)[-1:])
     return cluster
 
 

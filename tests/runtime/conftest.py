@@ -50,3 +50,11 @@ def torchrun(port):
         return subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
 
     return run
+
+
+@pytest.fixture(autouse=True, scope="session")
+def one_thread():
+    """Threads that spin for each other crawl on a busy machine."""
+    import torch
+
+    torch.set_num_threads(1)

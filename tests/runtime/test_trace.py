@@ -166,12 +166,12 @@ def test_measured_times_replace_the_roofline_on_their_device_only(cli, examples,
     for body in measured["bodies"]:
         body["measured"][0] |= {"device": "h100-sxm", "precision": "bf16", "forward_s": 1, "backward_s": 2}
     (tmp_path / "profile.json").write_text(json.dumps(measured))
-    flags = ["--global-batch", 2, "--fix", "micro_batch=2", "--target", "pytorch", "--json"]
+    flags = ["--global-batch", 2, "--fix", "micro_batch=2,zero=2", "--target", "pytorch", "--json"]
     same, other = (
         cli("estimate", tmp_path / "profile.json", "--cluster", each, *flags).json["prediction"]["step_time_s"]
         for each in ("1xh100-sxm", "1xl40s")
     )
-    assert same == pytest.approx(3 * len(measured["layers"]), rel=0.25)  # autocast adds its casts
+    assert same == pytest.approx(3 * len(measured["layers"]), rel=0.05)
     assert other < 1
 
 
