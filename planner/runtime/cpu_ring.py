@@ -40,7 +40,7 @@ def cpu_ring_kernel() -> Iterator[None]:
         return flash(query, key, value, 0.0, kwargs.get("is_causal", False), scale=kwargs.get("scale"))[0]
 
     with (
-        torch.library._scoped_library("aten", "IMPL") as library,  # type: ignore[no-untyped-call]
+        torch.library._scoped_library("aten", "IMPL") as library,
         patch.object(F, "scaled_dot_product_attention", scaled_dot_product_attention),
     ):
         library.impl("_scaled_dot_product_flash_attention", _forward, "CPU")

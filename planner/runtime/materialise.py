@@ -19,7 +19,7 @@ def usual_initialiser(model: nn.Module) -> Initialise:
     def initialise(path: str, module: nn.Module) -> None:
         owner = max((each for each in owners if f"{path}.".startswith(f"{each}.") or not each), key=len, default=None)
         if owner is not None and "transformers" in type(getattr(owners[owner], "config", None)).__module__:
-            owners[owner]._init_weights(module)  # type: ignore[operator]
+            owners[owner]._init_weights(module)
         elif callable(reset := getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))):
             reset()
         elif any(True for _ in module.parameters(recurse=False)) or any(True for _ in module.buffers(recurse=False)):

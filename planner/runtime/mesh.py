@@ -38,7 +38,7 @@ def mesh_of(layout: Layout, device: torch.device) -> Mesh:
 def end_stages(mesh: Mesh) -> dist.ProcessGroup | None:
     """This rank and its peer at the pipeline's other end. Every rank must call it."""
     names = mesh.whole.mesh_dim_names or ()
-    with torch.utils._python_dispatch._disable_current_modes():  # type: ignore[no-untyped-call]
+    with torch.utils._python_dispatch._disable_current_modes():
         ranks = mesh.whole.mesh.movedim(names.index("pp"), -1)
         pairs = ranks[..., [0, -1]].reshape(-1, 2).tolist()
     group: dist.ProcessGroup | None = dist.new_subgroups_by_enumeration(pairs)[0]  # type: ignore[no-untyped-call]

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._C._distributed_c10d import HashStore
 from torch.distributed.pipelining import PipelineStage
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
@@ -71,7 +72,7 @@ def parallelize(
         raise PlannerError("wrong_ranks", message, "Start that many with torchrun, or plan again for these.")
     device = local_device()
     if not dist.is_initialized():
-        alone = {} if "WORLD_SIZE" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        alone = {} if "WORLD_SIZE" in os.environ else {"store": HashStore(), "rank": 0, "world_size": 1}
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", **alone)  # type: ignore[arg-type]
     mesh = mesh_of(plan.layout, torch.device("cpu") if dist.get_backend() == "gloo" else device)
     return Parallel(model, recipe, mesh, loss, initialise)
@@ -178,7 +179,7 @@ class Parallel:
             strategies.split(block, graph.layers[position], self.mesh["tp"])
         strategies.recompute(block, strategy.recompute)
         if job.compile:
-            block.compile()  # type: ignore[no-untyped-call]
+            block.compile()
         if self._uses_fsdp:
             reshard = strategy.reshard and self._layout.pp == 1
             strategies.shard(block, self._mesh.weights, self._gathered_dtype, reshard=reshard, is_root=False)

@@ -47,7 +47,7 @@ def build(config: Mapping[str, Any], dtype: torch.dtype = torch.float32, *, eage
         settings.use_cache = settings.get_text_config().use_cache = False
         for name in [each for each in vars(settings) if each.endswith("layerdrop")]:  # every rank must run every layer
             setattr(settings, name, 0.0)
-        classes = (getattr(transformers, name, None) for name in [*(keys.get("architectures") or ()), *usual])
+        classes = (getattr(transformers, str(name), None) for name in [*(keys.get("architectures") or ()), *usual])
         chosen = next(each for each in classes if isinstance(settings, getattr(each, "config_class", None) or ()))
         options = {"attn_implementation": "eager"} if eager_attention else {}
         model: nn.Module = chosen._from_config(settings, dtype=dtype, **options)  # type: ignore[union-attr]

@@ -133,7 +133,7 @@ def _in_group(task: Task[Result], rank: int, ranks: int, on_gpus: bool, store: P
     os.environ.update(LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     device = local_device() if on_gpus else torch.device("cpu")
     backend = "nccl" if on_gpus else "gloo"
-    dist.init_process_group(backend, store=dist.FileStore(str(store), ranks), rank=rank, world_size=ranks)
+    dist.init_process_group(backend, store.as_uri(), rank=rank, world_size=ranks)
     return task(device)
 
 

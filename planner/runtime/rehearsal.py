@@ -14,6 +14,7 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._C._distributed_c10d import _compute_bucket_assignment_by_size
 from torch.distributed.pipelining import schedules
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
@@ -155,7 +156,7 @@ def _quick_chunks(tensor: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ..
 
 def _settled_buckets(recipe: Recipe) -> Callable[..., Any]:
     """DDP's buckets as they will be, in place of the single one that it starts with."""
-    assign, cap_bytes = dist._compute_bucket_assignment_by_size, 2**20 * (recipe.assignment.layout.bucket_mib or 25)
+    assign, cap_bytes = _compute_bucket_assignment_by_size, 2**20 * (recipe.assignment.layout.bucket_mib or 25)
     return lambda tensors, _, *rest: assign(tensors, [round(cap_bytes)], *rest)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -58,7 +59,9 @@ def recompute(block: nn.Module, kind: Recompute) -> None:
     if kind == "none":
         return
     kept = [getattr(torch.ops.aten, name).default for name in _KEPT] + [torch.ops._c10d_functional.all_reduce.default]
-    options = {"context_fn": partial(create_selective_checkpoint_contexts, kept)} if kind == "selective" else {}
+    options: dict[str, Any] = (
+        {"context_fn": partial(create_selective_checkpoint_contexts, kept)} if kind == "selective" else {}
+    )
     block.forward = partial(checkpoint, block.forward, use_reentrant=False, **options)
 
 

@@ -140,7 +140,7 @@ def _layers(recording: Recording, blocks: list[Call], batch: int, tried: dict[ob
     for node in nodes:
         groups[bisect_right(ends, node.events[-1].index)].append(node)
     counted: set[str] = set()
-    layers = []
+    layers: list[Layer] = []
     for number, (group, block, end) in enumerate(zip(groups, [None, *blocks, None], ends, strict=True)):
         if block:
             mark_splits([node for node in group if node.events[0].index >= block.start], block, tried)

@@ -52,5 +52,5 @@ class CountingTraffic(TorchDispatchMode):
 def _group_in(args: Any) -> Any:
     boxed = next((each for each in args if isinstance(each, torch.ScriptObject)), None)
     if boxed is not None:
-        return dist.ProcessGroup.unbox(boxed)  # type: ignore[attr-defined]
+        return dist.ProcessGroup.unbox(boxed)
     return dist.distributed_c10d._resolve_process_group(args[-1]) if isinstance(args[-1], str) else args[-1]  # type: ignore[attr-defined,arg-type]

@@ -61,7 +61,7 @@ def _steps(recipe: Recipe, device: torch.device) -> Outcome:
     own = samples(inputs, parallel.data_rank * parallel.local_batch, parallel.local_batch, device)
     optimizers = [
         torch.optim.SGD(groups, LEARNING_RATE) for groups in (parallel.parameter_groups(), single.parameters())
-    ]  # type: ignore[arg-type]
+    ]
     losses, expected_losses, errors = [], [], [(0.0, "")]
     counter = CountingTraffic()
     for step in range(1, STEPS + 1):
