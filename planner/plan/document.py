@@ -96,6 +96,14 @@ class Change(Record):
     recommended: str | None = Field(description="null if it is to be removed")
 
 
+class Shortcut(Record):
+    """The few of the recommended changes that pay most."""
+
+    layout: Layout
+    speedup: float
+    changes: list[Change]
+
+
 class Imported(Record):
     """What `estimate --from` could not use, and how the job compares."""
 
@@ -105,6 +113,7 @@ class Imported(Record):
     recommended: Alternative | None = None
     speedup: float | None = None
     changes: list[Change] = []
+    shortcut: Shortcut | None = None
 
 
 class Plan(Record):

@@ -27,6 +27,9 @@ def show_imported(plan: Plan, output: Path | None, arguments: Sequence[str]) -> 
             text.paragraph(f"{label}: {', '.join(names)}.", "Note: ")
     if not (best := imported.recommended) or not _is_worth_it(plan, imported):
         return
+    if shortcut := imported.shortcut:
+        text.heading(f"{shortcut.speedup:.2f}× faster with just")
+        _show_changes(shortcut.changes)
     text.heading(f"Recommended, with {best.trainer}")
     text.paragraph(layout_text(best.layout), "  Layout  ")
     text.paragraph(f"{text.seconds(best.prediction.step_time_s)}; MFU {best.prediction.mfu:.1%}", "  Step    ")
@@ -34,8 +37,7 @@ def show_imported(plan: Plan, output: Path | None, arguments: Sequence[str]) -> 
     if (imported.speedup or 0) >= NOTICEABLE:
         text.paragraph(f"your job spends more on {best.why}", "  Why     ")
     text.line()
-    for change in imported.changes:
-        text.line(f"  {_change_text(change)}")
+    _show_changes(imported.changes)
     text.line()
     text.line(f"Next: {_next_command(best.trainer, output, arguments)}")
 
@@ -52,8 +54,15 @@ def _verdict(plan: Plan, imported: Imported) -> str:
     if not plan.prediction.fits:
         return f"Your job is predicted to run out of memory. It fits with {changes}."
     if _is_worth_it(plan, imported):
-        return f"Your job would be {imported.speedup:.2f}× faster with {changes}."
+        few = imported.shortcut
+        shorter = f", or {few.speedup:.2f}× with just {len(few.changes)}" if few else ""
+        return f"Your job would be {imported.speedup:.2f}× faster with {changes}{shorter}."
     return "Your job is as fast as the recommended plan."
+
+
+def _show_changes(changes: Sequence[Change]) -> None:
+    for change in changes:
+        text.line(f"  {_change_text(change)}")
 
 
 def _change_text(change: Change) -> str:

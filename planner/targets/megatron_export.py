@@ -20,7 +20,6 @@ from planner.targets.megatron import MEGATRON, has_grouped_matmuls, shares_one_q
 from planner.targets.megatron_model import Flag, model_flags, model_notes
 from planner.targets.target import Case
 
-LAYOUT_FLAG = "--pipeline-model-parallel-layout"
 SHARDING = {2: "optim_grads", 3: "optim_grads_params"}
 CP_KINDS = {"ring": "p2p", "all-to-all": "a2a"}
 OPTIMIZERS = {"adamw": "adam", "sgd": "sgd", "muon": "muon"}
@@ -73,7 +72,7 @@ def _parallel_flags(case: Case, assignment: Assignment) -> Iterator[Flag]:
     yield "--expert-model-parallel-size", layout.ep
     yield "--expert-tensor-parallel-size", layout.etp if case.model.experts else layout.tp
     if layout.pp > 1:  # always explicit: left to itself, Megatron has dropped layers that do not divide
-        yield LAYOUT_FLAG, pipeline_layout(assignment.blocks, job.mtp_layers)
+        yield "--pipeline-model-parallel-layout", pipeline_layout(assignment.blocks, job.mtp_layers)
     if job.mtp_layers:
         yield "--mtp-num-layers", job.mtp_layers
     if layout.cp > 1:

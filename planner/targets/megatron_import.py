@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
+from itertools import chain
 
 from planner.errors import PlannerError
 from planner.model.graph import MAX_LAYERS
@@ -32,12 +33,19 @@ _NEEDS = {key: (name,) for key, name in _SIZES.items()} | {
     "recompute": ("recompute_granularity", "recompute_method", "recompute_num_layers"),
     "zero": ("data_parallel_sharding_strategy",),
 }
-_STAGE_FLAGS = (
-    *_NEEDS["virtual_stages"],
-    *_NEEDS["split"],
-    "account_for_embedding_in_pipeline_split",
-    "account_for_loss_in_pipeline_split",
-)
+# A flag that an export writes, and the ways in which a user's script may say the same.
+_SPELLINGS = {
+    "pipeline_model_parallel_layout": (
+        *_NEEDS["virtual_stages"],
+        *_NEEDS["split"],
+        "account_for_embedding_in_pipeline_split",
+        "account_for_loss_in_pipeline_split",
+    ),
+    "recompute_granularity": ("recompute_granularity", "recompute_activations", "checkpoint_activations"),
+    **{name: (name,) for name in ("recompute_method", "recompute_num_layers", "recompute_modules")},
+    "padded_vocab_size": ("padded_vocab_size",),
+    "expert_tensor_parallel_size": ("expert_tensor_parallel_size",),
+}
 _HARMLESS = re.compile(
     r"^(lr|min_lr|adam|weight_decay|clip_grad|init_|seed|train_(iters|samples)|eval_|log_|save|load|no_(save|load)|"
     r"ckpt|dist_ckpt|auto_detect|finetune|exit_|tensorboard|wandb|data_(path|cache|impl)|split$|mock_data|num_workers|"
@@ -67,10 +75,32 @@ def read_megatron(flags: Settings, reading: Reading, *, logged: bool) -> None:
     _read_pipeline(flags, reading)
     _read_sharding(flags, reading)
     _read_memory(flags, reading)
+    for name in filter(flags.get, chain(*_SPELLINGS.values())):
+        if (value := str(flags.get(name))) != "False":
+            reading.own_flags[_flag(name)] = "" if value == "True" else shlex.join(value.split())
     if logged:
         reading.unused += [name for name in _WEIGHTY if flags.values.get(name) == "True"]
     else:
         reading.unused += flags.unused(_HARMLESS)
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def as_written(reading: Reading, old: dict[str, str], new: dict[str, str]) -> tuple[dict[str, str], dict[str, str]]:
+    """Two exports' flags, with the user's own spelling of those that differ, so that the difference can be applied."""
+    old, new = dict(old), dict(new)
+    for name, spellings in _SPELLINGS.items():
+        if old.get(flag := _flag(name)) != new.get(flag):
+            old.pop(flag, None)
+            old |= {each: value for each, value in reading.own_flags.items() if each in map(_flag, spellings)}
+    # Where the script leaves these out, Megatron derives them from tp.
+    follows = new["--expert-tensor-parallel-size"] == new["--tensor-model-parallel-size"]
+    for flag in ("--padded-vocab-size", *["--expert-tensor-parallel-size"] * follows):
+        if flag not in old:
+            del new[flag]
+    return old, new
 
 
 def _read_job(flags: Settings, reading: Reading) -> None:
@@ -120,9 +150,6 @@ def _read_model_parallelism(flags: Settings, reading: Reading) -> None:
 
 def _read_pipeline(flags: Settings, reading: Reading) -> None:
     pp, layers = int(reading.layout["pp"]), flags.optional("num_layers")
-    for name in filter(flags.get, _STAGE_FLAGS):
-        if (value := str(flags.get(name))) != "False":
-            reading.stage_flags[f"--{name.replace('_', '-')}"] = "" if value == "True" else shlex.quote(value)
     if {"pp", "split", "virtual_stages"} & reading.open_keys.keys():
         return
     ends = [flags.optional(f"decoder_{end}_pipeline_num_layers") for end in ("first", "last")]

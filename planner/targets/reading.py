@@ -29,7 +29,7 @@ class Reading:
     accumulation: int | None = None  # micro-batches in a step, where that gives the global batch
     optimizer_instances: int = 1  # copies of the sharded state; 0 for one in each node
     config: dict[str, Any] | None = None  # the model, as a Hugging Face config that may lack `vocab_size`
-    stage_flags: dict[str, str] = field(default_factory=dict)  # those by which a Megatron job places its layers
+    own_flags: dict[str, str] = field(default_factory=dict)  # as written, where an export would write others
     open_keys: dict[str, str] = field(default_factory=dict)  # key → the setting whose value could not be resolved
     unresolved: list[str] = field(default_factory=list)  # variables, and settings left to "auto"
     unused: list[str] = field(default_factory=list)  # settings that may bear on time or memory, and were not priced

@@ -10,18 +10,15 @@ from typing import Any
 from planner.errors import PlannerError
 from planner.model.config import model_from_config
 from planner.model.graph import Model
-from planner.plan.describe import value_text, why_slower
-from planner.plan.document import Alternative, Change, Imported, Plan
-from planner.plan.keys import LAYOUT_KEYS, pinned
-from planner.plan.store import assignment_of
+from planner.plan.describe import why_slower
+from planner.plan.document import Alternative, Imported, Plan, Shortcut
+from planner.plan.keys import pinned
 from planner.targets.importers import read_job
-from planner.targets.megatron_export import LAYOUT_FLAG
 from planner.targets.reading import Reading
-from planner.targets.registry import target_named
-from planner.targets.switches import switches
-from planner.targets.target import Case
+from planner.workflows.changes import changes_between, with_few_changes
 from planner.workflows.estimate import FOLLOWERS, estimate_plan, plain_layout
 from planner.workflows.inputs import Inputs, Settings, gather_inputs, split_key, with_settings
+from planner.workflows.recommend import recommend_plan
 
 _SIZE_KEYS = {"nodes", "devices", "devices_per_node", "hosts"}
 _FLAG_OF = {"global_batch": "--global-batch", "seq_len": "--seq-len"}
@@ -33,8 +30,6 @@ def estimate_from(path: Path, model: str | None, cluster: str | None, settings: 
     given = {split_key(key)[1]: value for key, value in settings.items()}
     plan, inputs, reading = price_job(path, model, cluster, settings)
     imported = Imported(file=str(path), unresolved=reading.unresolved, unused=reading.unused)
-    from planner.workflows.recommend import recommend_plan
-
     try:
         best = recommend_plan(with_settings(inputs, {"target": given.get("target")}))
     except PlannerError as error:
@@ -45,8 +40,12 @@ def estimate_from(path: Path, model: str | None, cluster: str | None, settings: 
             trainer=best.trainer, layout=best.layout, prediction=best.prediction, kind="trainer", why=why
         ),
         "speedup": best.prediction.samples_per_s / plan.prediction.samples_per_s,
-        "changes": list(_changes(inputs, reading, plan, best)),
+        "changes": (changes := changes_between(inputs, reading, plan, best)),
     }
+    near = with_few_changes(inputs, plan, best)
+    if 0 < len(few := changes_between(inputs, reading, plan, near)) < len(changes):
+        speedup = near.prediction.samples_per_s / plan.prediction.samples_per_s
+        found["shortcut"] = Shortcut(layout=near.layout, speedup=speedup, changes=few)
     return plan.model_copy(update={"imported": imported.model_copy(update=found)})
 
 
@@ -145,23 +144,3 @@ def _notes(inputs: Inputs, reading: Reading, keys: dict[str, Any], names: set[st
     for key in _SHAPE_KEYS:
         if key in theirs and key in ours and theirs[key] != ours[key]:
             yield f"The file has {key}={theirs[key]}, but {inputs.model.name}, which is priced, has {ours[key]}."
-
-
-def _changes(inputs: Inputs, reading: Reading, now: Plan, best: Plan) -> Iterator[Change]:
-    """In the trainer's words if it stays the same, and otherwise as layout keys."""
-    if best.trainer == now.trainer:
-        target = target_named(now.trainer)
-        old, new = (
-            switches(target, Case(inputs.model, each.cluster, each.job, each.layout), assignment_of(each))
-            for each in (now, best)
-        )
-        if old.get(LAYOUT_FLAG) != new.get(LAYOUT_FLAG) and reading.stage_flags:  # which Megatron refuses beside it
-            old = {name: value for name, value in old.items() if name != LAYOUT_FLAG} | reading.stage_flags
-    else:
-        old, new = (
-            {"trainer": each.trainer} | {key: value_text(getattr(each.layout, key)) for key in LAYOUT_KEYS}
-            for each in (now, best)
-        )
-    for name in {**new, **old}:
-        if old.get(name) != new.get(name):
-            yield Change(setting=name, yours=old.get(name), recommended=new.get(name))

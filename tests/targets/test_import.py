@@ -7,7 +7,7 @@ import pytest
 
 from planner.errors import PlannerError
 from planner.plan.rules import idle_keys
-from planner.workflows.imported import price_job
+from planner.workflows.imported import estimate_from, price_job
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "trainers"
 SCRIPT = (EXAMPLES / "megatron_llama.sh").read_text()
@@ -67,6 +67,29 @@ def test_a_script_is_priced_beside_the_recommendation(cli, tmp_path, monkeypatch
     for step in text.rpartition("Next: ")[2].split(" && "):
         assert cli(*shlex.split(step)[1:]).status == 0
     assert json.loads(Path("recommended.json").read_text())["layout"] == imported["recommended"]["layout"]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--tensor-model-parallel-size 4 --recompute-activations",
+        "--pipeline-model-parallel-size 4 --num-layers-per-virtual-pipeline-stage 2 --checkpoint-activations",
+        "--pipeline-model-parallel-size 2 --tensor-model-parallel-size 2 --expert-tensor-parallel-size 2",
+    ],
+)
+def test_applying_the_changes_gives_the_promised_job(read, tmp_path, flags):
+    flags = f"{GPT} --micro-batch-size 1 --global-batch-size 64 {flags}"
+    now = read(f"torchrun --nproc_per_node 8 pretrain_gpt.py {flags}")
+    imported = estimate_from(tmp_path / "job.sh", None, "dgx-h100", {}).imported
+    assert 1 < imported.shortcut.speedup <= imported.speedup
+    for advice in (imported, imported.shortcut):
+        written = dict(f"--{part.strip()}".partition(" ")[::2] for part in flags.split("--")[1:])
+        for change in (each for each in advice.changes if each.setting.startswith("--")):
+            assert change.recommended is not None or change.setting in written
+            written[change.setting] = change.recommended
+        words = " ".join(f"{name} {value}" for name, value in written.items() if value is not None)
+        then = read(f"torchrun --nproc_per_node 8 pretrain_gpt.py {words}")
+        assert now.prediction.step_time_s / then.prediction.step_time_s == pytest.approx(advice.speedup)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

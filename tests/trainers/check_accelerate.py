@@ -5,6 +5,7 @@ On a CPU, Accelerate runs DDP in place of FSDP2, so only plans without FSDP2 tak
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 import warnings
@@ -19,7 +20,7 @@ from accelerate import FullyShardedDataParallelPlugin, ParallelismConfig
 from accelerate.commands.launch import _validate_launch_command, launch_command_parser
 from accelerate.utils.launch import prepare_multi_gpu_env
 from checking import check_all, fake_world, load_case, planned_groups, same
-from stepping import take_steps
+from stepping import free_port, take_steps
 from transformers import Trainer  # noqa: F401  (the ranks are forked, and share this import)
 
 
@@ -74,8 +75,10 @@ def check(case):
 def launch_for_real():
     """One export from launch.sh on, with the real torchrun. Its model was saved by the steps before."""
     case = load_case(Path(sys.argv[1]).resolve() / "steps" / "ddp")
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    done = subprocess.run(["bash", case.folder / "launch.sh"], env=os.environ | {"PATH": path}, capture_output=True)
+    tools = case.folder / "bin"  # PyTorch lies outside this environment, which so lacks the command for that module
+    (tools / "torchrun").write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m torch.distributed.run "$@"\n')
+    given = {"PATH": f"{tools}{os.pathsep}{os.environ['PATH']}", "MASTER_PORT": free_port()}
+    done = subprocess.run(["bash", case.folder / "launch.sh"], env=os.environ | given, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()[-3000:]
     print("launch.sh: ran under torchrun")
 

@@ -77,11 +77,15 @@ def in_processes(case, calls):
     assert all(process.exitcode == 0 for process in processes), f"a rank failed or hung:\n{logs}"
 
 
-def take_steps(case):
-    os.environ.setdefault("MODEL", str(case.folder / "model"))  # a pipeline's settings.sh has none
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = str(probe.getsockname()[1])
+        return str(probe.getsockname()[1])
+
+
+def take_steps(case):
+    os.environ.setdefault("MODEL", str(case.folder / "model"))  # a pipeline's settings.sh has none
+    port = free_port()
     in_processes(case, [(make_model, case)])
     in_processes(case, [(run_rank, case, rank, port) for rank in range(case.devices)])
     losses, reference = (json.loads((case.folder / name).read_text()) for name in ("losses.json", "reference.json"))
