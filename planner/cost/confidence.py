@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from math import exp, hypot
+from math import exp, hypot, sqrt
 
 from planner.cost.step import Step
 
@@ -48,9 +48,12 @@ def exposed_share(step: Step) -> float:
     return sum(time_s for cause, time_s in step.causes_s().items() if cause not in STEADY_CAUSES) / step.time_s
 
 
+def caveat_spread(step: Step) -> float:
+    return CAVEAT_SPREAD * sqrt(len(list(caveats(step))))
+
+
 def likely_range_s(step: Step) -> tuple[float, float]:
     """Meant to hold four measurements in five."""
     constants = step.pricing.constants
-    outside = CAVEAT_SPREAD * len(list(caveats(step))) ** 0.5
-    spread = hypot(constants.spread, constants.exposed_spread * exposed_share(step), outside)
+    spread = hypot(constants.spread, constants.exposed_spread * exposed_share(step), caveat_spread(step))
     return step.time_s * exp(-spread), step.time_s * exp(spread)

@@ -12,6 +12,9 @@ from importlib.resources import files
 class Constants:
     # Kernels
     sustained: float  # share of a device's best matmul rate that it holds through a training step
+    hopper_sustained: float  # a further share on Hopper, whose best rate is a burst above its power limit
+    blackwell_sustained: float  # the same on Blackwell
+    cdna2_sustained: float  # the same on the MI200 series, whose two dies share one limit
     kernel_s: float  # device time of an empty kernel, with the gap after it
     tail_waves: float  # waves of output tiles that a matmul leaves idle
     matmul_traffic: float  # share of a matmul's memory time that its arithmetic does not hide
@@ -29,7 +32,7 @@ class Constants:
     edge_keys: float  # keys per query that the tiles at a mask's edge and the kernel's start-up are worth
     # The host
     launch_s: float  # to issue one kernel from PyTorch
-    wrapped_launch_s: float  # the same through Transformer Engine's modules
+    wrapped_launch_s: float  # the same through a trainer's own autograd functions, written in Python
     dtensor_launch_s: float  # added by DTensor's dispatch
     collective_launch_s: float  # to issue one collective
     micro_batch_s: float  # per pass of a chunk: the engine's bookkeeping and its waits for the device
@@ -38,11 +41,16 @@ class Constants:
     contention: float  # compute time lost per second of hidden communication, over the share of SMs that it takes
     tp_overlap_loss: float  # share of a tensor-parallel collective that stays exposed when split under its matmul
     rendezvous: float  # wait of a blocking collective for its slowest rank, as a share of the compute since the last
+    nvlink_slowdown: float  # a collective's time in training over its time in a benchmark, on NVLink or xGMI
+    pcie_slowdown: float  # the same over PCIe, which the ranks' other traffic shares
+    rdma_slowdown: float  # the same between nodes; TCP is held back by its host, and not by the switches
     send_slowdown: float  # a pipeline send's time over the same send in a benchmark
     jitter: float  # standard deviation of a device's pace, as a share of it
     # Memory
     slack: float  # share by which the allocator's reserve exceeds the activations and temporaries in it
-    slack_gib: float  # its reserve beyond that
+    state_slack: float  # the same for weights, gradients and optimizer state
+    lingering: float  # gathered activations a block that stay reserved, in code that allocates one for every call
+    slack_gib: float  # its reserve beyond all that
     context_gib: float  # the CUDA context with its libraries' kernels
     # The likely range of a step time, as half its width in the logarithm
     spread: float  # of a step that is all compute

@@ -70,6 +70,9 @@ def bucket_elements(pricing: Pricing, layout: Layout) -> float:
     software = pricing.software
     if layout.bucket_mib:
         return layout.bucket_mib * 2**20 / gradient_bytes(software, pricing.job, layout)
+    if software.sharding == "fsdp" and layout.zero:  # one block at a time
+        blocks = (unit for unit in pricing.unit_counts if unit.role == "block")
+        return max(1, *(counts.trained for unit in blocks for counts in pricing.parameters(unit, layout)))
     if software.gradient_buffer and not layout.overlap_grads and not software.bucket_copies:
         return float(2**40)  # the whole buffer at once
     return max(software.bucket_elements, DEFAULT_BUCKET_PER_RANK * layout.replicas * software.overlap_gather)

@@ -56,7 +56,8 @@ def kernels_of(device: Device, precision: Precision, constants: Constants, time_
     peak_tflops = device.fp16_tflops
     if precision == "fp32":
         peak_tflops = max(device.fp32_tflops, peak_tflops / 2) if device.bf16 else device.fp32_tflops
-    reached = 1e12 * device.matmul_efficiency * constants.sustained / time_scale
+    throttled = getattr(constants, f"{device.architecture}_sustained", 1)
+    reached = 1e12 * device.matmul_efficiency * constants.sustained * throttled / time_scale
     return Kernels(
         device,
         constants,

@@ -37,9 +37,16 @@ def overhead_of(pricing: Pricing, site: Site, layout: Layout) -> Overhead:
     outside = (constants.context_gib + pricing.cluster.calibration.memory_offset_gib) * GIB + site.buffer_bytes
     outside += pricing.placement.sends(layout)[0].buffer_bytes + DEEPEP_BUFFER_BYTES * (layout.dispatcher == "deepep")
     if layout.overlap_tp and software.transformer_engine:
-        widest = max(unit.body.output.at(pricing.seq_len) for unit in pricing.unit_counts)
-        outside += TP_OVERLAP_BUFFERS * layout.tp * pricing.cut_bytes(widest, layout)
-    return Overhead(buckets, constants.slack_gib * GIB, max(0, outside))
+        outside += TP_OVERLAP_BUFFERS * _gathered_bytes(pricing, layout)
+    slack = constants.slack_gib * GIB
+    if layout.sequence_parallel and not software.reuses_gathers:  # freed only when the device catches up with the host
+        slack += constants.lingering * pricing.model.blocks / layout.pp * _gathered_bytes(pricing, layout)
+    return Overhead(buckets, slack, max(0, outside))
+
+
+def _gathered_bytes(pricing: Pricing, layout: Layout) -> float:
+    widest = max(unit.body.output.at(pricing.seq_len) for unit in pricing.unit_counts if unit.role == "block")
+    return layout.tp * pricing.cut_bytes(widest, layout)
 
 
 def capacity_bytes(pricing: Pricing, layout: Layout, stage: int) -> float:
@@ -49,6 +56,11 @@ def capacity_bytes(pricing: Pricing, layout: Layout, stage: int) -> float:
 def swelling(pricing: Pricing) -> float:
     """Reserved over allocated, for tensors that come and go during a step and so fragment the allocator."""
     return 1 + pricing.constants.slack
+
+
+def state_swelling(pricing: Pricing) -> float:
+    """The same for tensors that stay."""
+    return 1 + pricing.constants.state_slack
 
 
 def host_room_bytes(pricing: Pricing, layout: Layout, stage: int) -> float:

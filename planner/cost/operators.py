@@ -58,7 +58,8 @@ class Setting:
         return rows, width_in, width_out
 
     def is_eager(self, op: Op) -> bool:
-        return op.kind in self.software.eager and not self.job.compile
+        compiled = self.job.compile and (op.kind != "loss" or self.software.compiles_loss)
+        return op.kind in self.software.eager and not compiled
 
     def parts(self, op: Op) -> int:
         return 1 if self.software.fused_matmuls or op.experts else op.parts
@@ -166,7 +167,7 @@ def _elementwise(op: Op, setting: Setting) -> OpCost:
 
 
 def _loss_passes(passes: Passes, setting: Setting) -> Passes:
-    if setting.shard.loss == "fused" or setting.job.compile:
+    if setting.shard.loss == "fused" or (setting.job.compile and setting.software.compiles_loss):
         passes = FUSED_LOSS
     elif setting.kernels.element_bytes == 4:  # the logits are fp32 already
         passes = passes._replace(forward=passes.forward / 2, backward=passes.backward / 2, saved=1, working=2)

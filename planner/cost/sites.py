@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from planner.cluster.spec import Cluster, Device
 from planner.cost.collectives import buffer_bytes, collective_s, forceable, in_network_available, sm_share
+from planner.cost.constants import Constants
 from planner.cost.placement import Span, send_span, span_of
 from planner.plan.layout import DEFAULT_RANK_ORDER, Layout
 
@@ -17,8 +18,8 @@ BEST = "best"  # in place of an algorithm: the quickest for each call, which bou
 class Group:
     """The ranks of one communicator. Groups that are placed alike are one object, which remembers its prices."""
 
-    def __init__(self, span: Span) -> None:
-        self.span, self.ranks = span, span.ranks
+    def __init__(self, span: Span, slowdown: float = 1) -> None:
+        self.span, self.ranks, self.slowdown = span, span.ranks, slowdown
         self.buffer_bytes = buffer_bytes(span) if span.ranks > 1 else 0.0
         self.sm_share = sm_share(span, "all_gather") if span.ranks > 1 else 0.0
         self._times_s: dict[tuple[str, float, str], float] = {}
@@ -29,7 +30,8 @@ class Group:
         key = (op, size_bytes, algorithm)
         if (time_s := self._times_s.get(key)) is None:
             options = self.algorithms(op) if algorithm == BEST else (algorithm,)
-            time_s = self._times_s[key] = min(collective_s(self.span, op, size_bytes, each) for each in options)
+            alone_s = min([collective_s(self.span, op, size_bytes, each) for each in options])
+            time_s = self._times_s[key] = alone_s * self.slowdown
         return time_s
 
     def algorithms(self, op: str) -> tuple[str, ...]:
@@ -88,11 +90,24 @@ class Grid(NamedTuple):
     runs: int
 
 
+class Slowdowns(NamedTuple):
+    """Of a collective in training, against the same call in a benchmark."""
+
+    nvlink: float
+    pcie: float
+    rdma: float
+
+    def on(self, span: Span) -> float:
+        if span.crosses_network:
+            return 1 if span.fabric == "tcp" else self.rdma
+        return self.pcie if span.intra in ("pcie", "host") else self.nvlink
+
+
 class Sites:
     """Places layouts on one cluster."""
 
-    def __init__(self, cluster: Cluster) -> None:
-        self.cluster = cluster
+    def __init__(self, cluster: Cluster, slowdowns: Slowdowns) -> None:
+        self.cluster, self.slowdowns = cluster, slowdowns
         self._groups: dict[Span, Group] = {}
         self._slices: dict[tuple[Grid, int, int], tuple[Group, ...]] = {}
         self._sites: dict[tuple[object, ...], tuple[Site, ...]] = {}
@@ -182,7 +197,7 @@ class Sites:
         return self._slices[key]
 
     def _group(self, span: Span) -> Group:
-        return self._groups.get(span) or self._groups.setdefault(span, Group(span))
+        return self._groups.get(span) or self._groups.setdefault(span, Group(span, self.slowdowns.on(span)))
 
 
 def _grid(layout: Layout) -> Grid:
@@ -191,6 +206,8 @@ def _grid(layout: Layout) -> Grid:
     return Grid(layout.pp, layout.tp * layout.cp, layout.dp)
 
 
-@lru_cache(maxsize=16)
-def sites_on(cluster: Cluster) -> Sites:
-    return Sites(cluster)
+def sites_on(cluster: Cluster, constants: Constants) -> Sites:
+    return _sites_on(cluster, Slowdowns(constants.nvlink_slowdown, constants.pcie_slowdown, constants.rdma_slowdown))
+
+
+_sites_on = lru_cache(maxsize=128)(Sites)

@@ -26,8 +26,8 @@ class Software:
     fused_accumulation: bool = False  # a weight's gradient is added to its buffer by the matmul itself
     transformer_engine: bool = False
     cudnn_attention: bool = False  # where the device has it; otherwise FlashAttention-2
-    graph_capture: bool = False  # CUDA graphs replay the launches
-    loss: Literal["plain", "fused"] = "plain"  # what a recorded run that names no loss used
+    wrapped_kernels: bool = False  # kernels are launched from autograd functions written in Python
+    compiles_loss: bool = True  # torch.compile covers the loss, and not only the blocks
     selective: Literal["attention", "modules", "matmuls", "alternate"] = "matmuls"  # see recompute.py
     early_stop: bool = False  # recomputation ends at the last tensor that the backward pass needs
     # State
@@ -47,6 +47,11 @@ class Software:
     regather_inputs: bool = False  # under sequence parallelism a matmul saves its share and gathers it again
     scatter_sends: bool = False  # each tensor rank sends a share of a stage's output
     overlap_sends: bool = False  # in an interleaved schedule
+    reuses_gathers: bool = True  # gathered activations go to one buffer, and not to a new tensor each time
+    # What a recorded run used, if it does not say
+    loss: Literal["plain", "fused"] = "plain"
+    deepep: bool = False  # where the hardware has it
+    stages_by_flops: bool = False  # stages get equal shares of the matmuls, the head's included, and not of the blocks
     # Evidence
     validated: Literal["clusters", "one-device", "no"] = "no"  # the measurements that it was checked against
     frameworks: dict[str, list[int]] = field(default_factory=dict)  # those it describes, with first and last year

@@ -135,12 +135,14 @@ def _memory_bytes(
     activations = _most(in_flight, [sum([cost.held_bytes for _, cost in chunk.layers]) for chunk in chunks])
     working = max((cost.working_bytes for cost in costs), default=0)
     overhead = memory.overhead_of(pricing, site, layout)
+    resident = sum([cost.resident_bytes for cost in costs])
+    slack = (memory.swelling(pricing) - 1) * (activations + working) + (memory.state_swelling(pricing) - 1) * resident
     return {
-        "weights": max(0, sum([cost.resident_bytes for cost in costs]) - gradient_bytes - optimizer_bytes),
+        "weights": max(0, resident - gradient_bytes - optimizer_bytes),
         "gradients": gradient_bytes + overhead.bucket_bytes,
         "optimizer": optimizer_bytes,
         "activations": activations,
         "temporaries": working,
-        "slack": overhead.slack_bytes + (memory.swelling(pricing) - 1) * (activations + working),
+        "slack": overhead.slack_bytes + slack,
         "context": overhead.outside_bytes,
     }

@@ -125,13 +125,13 @@ def _context(op: Op, cost: OpCost, setting: Setting) -> Iterator[Transfer]:
     heads, shard, element_bytes = op.attention, setting.shard, setting.kernels.element_bytes
     assert heads
     rows, width_in, width_out = setting.shape(op)
-    if (
-        shard.ring
-    ):  # each step passes keys and values on under the last block's attention; backward, their gradients too
+    if shard.ring:  # each step passes keys and values on under the last attention; backward, their gradients too
         size_bytes = rows * max(heads.kv_heads / shard.tp, 1) * (heads.head_dim + heads.value_dim) * element_bytes
         yield Transfer("context", "send_recv", size_bytes, True, cost.forward_s / shard.cp, times=shard.cp - 1)
-        yield Transfer("context", "send_recv", 2 * size_bytes, False, cost.backward_s / shard.cp, times=shard.cp - 1)
-        yield Transfer("context", "send_recv", size_bytes, False)
+        gradient_bytes = size_bytes * (4 / element_bytes if setting.software.dtensor else 1)  # PyTorch sums in fp32
+        both_bytes, cover_s = size_bytes + gradient_bytes, cost.backward_s / shard.cp
+        yield Transfer("context", "send_recv", both_bytes, False, cover_s, times=shard.cp - 1)
+        yield Transfer("context", "send_recv", gradient_bytes, False)
         return
     for forward in (True, False):
         yield Transfer("context", "all_to_all", rows * width_in * element_bytes / 3, forward, times=3)

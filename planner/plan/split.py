@@ -28,6 +28,20 @@ def balanced_blocks(blocks: int, stages: int, rounds: int = 1) -> tuple[int, ...
     return tuple(-(-blocks // chunks) - (chunk in spared) for chunk in range(chunks))
 
 
+def blocks_by_matmuls(model: Model, chunks: int) -> tuple[int, ...]:
+    """A chunk takes blocks until the matmuls so far pass its share of all, the head's included."""
+    sizes = [
+        (layer.role, sum(op.rows.at(1) * op.width_in * op.width_out for op in layer.body.ops if op.kind == "matmul"))
+        for layer in model.layers
+    ]
+    whole, done, chunk, blocks = sum(size for _, size in sizes), 0.0, 0, [0] * chunks
+    for role, size in sizes:
+        blocks[chunk] += role == "block"
+        done += size
+        chunk += chunk < chunks - 1 and done > whole * (chunk + 1) / chunks
+    return tuple(blocks)
+
+
 def split_text(blocks: Sequence[int], layout: Layout) -> str:
     """The value of the layout's `split`."""
     is_balanced = tuple(blocks) == balanced_blocks(sum(blocks), layout.pp, layout.virtual_stages)

@@ -34,8 +34,8 @@ class Item(NamedTuple):
 
     load_s: float = 0
     fill_s: float = 0
-    resident_bytes: float = 0
-    held_bytes: float = 0  # per micro-batch in flight, with the allocator's slack
+    resident_bytes: float = 0  # all device bytes are with the allocator's slack
+    held_bytes: float = 0  # per micro-batch in flight
     host_bytes: float = 0
     working_bytes: float = 0  # the largest, not the sum
 
@@ -83,7 +83,7 @@ class Surrogate:
         return Item(
             slowest * time_s * self.straggling + state.update_s + exchange_s,
             fill * time_s * self.straggling,
-            cost.resident_bytes,
+            cost.resident_bytes * memory.state_swelling(self.pricing),
             cost.held_bytes * self.swelling,
             state.host_bytes + cost.host_held_bytes,
             cost.working_bytes * self.swelling,

@@ -153,7 +153,7 @@ class Totals:
             gather_s, regather_s, reduce_s, *copies_and_hooks_s = sums[:7]
             rows.append(
                 ShardTotals._make([
-                    gather_s, regather_s + reduce_s, *copies_and_hooks_s, sums[9] + layout.pp * overhead_bytes,
+                    gather_s, regather_s + reduce_s, *copies_and_hooks_s, sums[9] * memory.state_swelling(pricing) + layout.pp * overhead_bytes,
                     min(row.working_bytes for unit, _, row in each if unit.role == "block"), -sums[11],
                     contention_of(pricing, site.dense.shards), *once,
                 ])

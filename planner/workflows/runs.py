@@ -16,7 +16,7 @@ from planner.cost.pricing import Pricing
 from planner.cost.software import Software, software_for
 from planner.cost.step import Step, price
 from planner.errors import PlannerError
-from planner.files import read_text, validate
+from planner.files import validate
 from planner.model.config import model_from_config
 from planner.model.graph import Model
 from planner.model.load import load_model
@@ -24,7 +24,10 @@ from planner.plan.job import Job
 from planner.plan.keys import pinned, refusal
 from planner.plan.layout import Assignment
 from planner.plan.rules import shape_objections
-from planner.plan.split import implied_assignment
+from planner.plan.split import blocks_by_matmuls, implied_assignment, split_text
+from planner.targets.common import deepep_needs_its_hardware
+from planner.targets.target import Case
+from planner.workflows import rows
 from planner.workflows.estimate import plain_layout
 from planner.workflows.plans import prediction_of
 
@@ -48,22 +51,8 @@ class Run:
 
 
 def read_rows(path: Path) -> list[Row]:
-    """One JSON object per line."""
-    rows = []
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        if not line.strip() or line.lstrip().startswith("#"):
-            continue
-        try:
-            row = json.loads(line)
-        except (ValueError, RecursionError):
-            row = None
-        if not isinstance(row, dict):
-            message = f"{path}, line {number}, is not a JSON object."
-            raise PlannerError("malformed_file", message, "Write each run whole on one line; see docs/formats.md.")
-        rows.append({"id": f"line {number}"} | row)
-    if not rows:
-        raise PlannerError("malformed_file", f"{path} holds no runs.", "Write one JSON object per line.")
-    return rows
+    """A row with no id is known by its line."""
+    return [{"id": where.rpartition(", ")[2]} | row for where, row in rows.read_rows(path)]
 
 
 def run_of(row: Row, cluster: Cluster | None = None) -> Run:
@@ -95,6 +84,15 @@ def run_of(row: Row, cluster: Cluster | None = None) -> Run:
         layout = replace(layout, schedule="interleaved")
     if reason := next(shape_objections(model, cluster.devices, job.global_batch, layout), None):
         raise refusal(reason)
+    if software.stages_by_flops and "split" not in keys:
+        layout = replace(layout, split=split_text(blocks_by_matmuls(model, layout.chunks), layout))
+    with_deepep = replace(layout, dispatcher="deepep")
+    if (
+        software.deepep
+        and "dispatcher" not in keys
+        and not deepep_needs_its_hardware(Case(model, cluster, job, with_deepep))
+    ):
+        layout = with_deepep
     return Run(model, cluster, job, software, implied_assignment(model, layout))
 
 
