@@ -63,7 +63,7 @@ class Candidate:
             elif not split:
                 yield cuts.fixed(cuts.balanced(sizes, blocks, layout) or ())
             elif len(counts := list(map(int, str(split).split("/")))) == layout.chunks and sum(counts) == blocks:
-                filled = all(counts[1:-1] if target.empty_end_stages else counts)
+                filled = all(counts[1:-1] if target.empty_end_stages(layout) else counts)
                 yield cuts.fixed(counts) if filled and (target.uneven_stages or len(set(counts)) == 1) else ()
 
     def _schemes(self, bottleneck: Bottleneck, schemes: list[Scheme]) -> Iterator[Bounded]:

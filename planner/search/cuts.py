@@ -35,7 +35,7 @@ def sizes_of(pricing: Pricing, target: Target, layout: Layout) -> Sizes:
     even, sizes = blocks / chunks, []
     for chunk in range(chunks):
         share = even * pp * speeds[chunk % pp] / sum(speeds)
-        fewest = int(chunk not in (0, chunks - 1) or not target.empty_end_stages)
+        fewest = int(chunk not in (0, chunks - 1) or not target.empty_end_stages(layout))
         if layout.virtual_stages == 1:
             sizes.append(range(fewest, 2 * ceil(max(share, even)) + 3))
         else:  # the rank with the head, and the chunk with the embedding, may need far fewer
@@ -95,7 +95,7 @@ class Chain:
         return min(self.cuts)
 
     def sizes(self, target: Target, layout: Layout) -> Sizes:
-        key = (layout.pp, layout.virtual_stages, layout.rank_order)
+        key = (layout.pp, layout.virtual_stages, layout.rank_order, target.empty_end_stages(layout))
         if key not in self._sizes:
             self._sizes[key] = sizes_of(self.pricing, target, layout)
         return self._sizes[key]

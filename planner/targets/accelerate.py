@@ -75,7 +75,7 @@ ACCELERATE = Target(
     },
     per_layer="none",
     uneven_stages=False,
-    empty_end_stages=False,
+    empty_end_stages=lambda layout: False,
     job_rules=(
         common.job_takes("Hugging Face Trainer", "precision", "bf16", "fp16", "fp32"),
         common.job_takes("Hugging Face Trainer", "optimizer", "adamw", "adamw-8bit", "adafactor", "sgd"),

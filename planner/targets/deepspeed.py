@@ -150,7 +150,7 @@ DEEPSPEED = Target(
     },
     per_layer="none",
     uneven_stages=True,
-    empty_end_stages=True,
+    empty_end_stages=lambda layout: True,
     job_rules=(
         common.job_takes("DeepSpeed", "precision", "bf16", "fp16", "fp32"),
         common.job_takes("DeepSpeed", "mtp_layers", 0),

@@ -252,7 +252,7 @@ MEGATRON = Target(
     accepts={"loss": ("plain",)},
     per_layer="leading",
     uneven_stages=True,
-    empty_end_stages=True,
+    empty_end_stages=lambda layout: True,
     job_rules=(
         _has_the_architecture,
         common.job_takes("Megatron", "optimizer", "adamw", "sgd", "muon"),

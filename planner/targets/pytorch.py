@@ -70,7 +70,7 @@ PYTORCH = Target(
     },
     per_layer="free",
     uneven_stages=True,
-    empty_end_stages=False,
+    empty_end_stages=lambda layout: False,
     job_rules=(
         common.job_takes("parallelize", "precision", "bf16", "fp16", "fp32"),
         common.job_takes("parallelize", "mtp_layers", 0),

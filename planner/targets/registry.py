@@ -67,7 +67,7 @@ def assignment_objections(target: Target, case: Case, assignment: Assignment) ->
             f"and the layout has {layout.chunks}. Every block must lie in exactly one chunk."
         ]
     found = []
-    if not all(blocks[1:-1] if target.empty_end_stages else blocks):
+    if not all(blocks[1:-1] if target.empty_end_stages(layout) else blocks):
         found.append(f"{target.name} cannot run a chunk without blocks there. Change split.")
     if not target.uneven_stages and len(set(blocks)) > 1:
         found.append(f"{target.name} needs the same number of blocks in every chunk. Change split or pp.")

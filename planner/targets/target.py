@@ -38,7 +38,7 @@ class Target:
     # How finely strategies may vary: not at all, by `recompute_layers` and `offload_layers`, or freely.
     per_layer: Literal["none", "leading", "free"]
     uneven_stages: bool
-    empty_end_stages: bool  # whether the embedding or the head may have a chunk to itself
+    empty_end_stages: Callable[[Layout], bool]  # whether the embedding or the head may have a chunk to itself
     job_rules: tuple[JobRule, ...]  # whatever the layout
     mesh_rules: tuple[Rule, ...]  # read only dp, tp, pp, cp, ep, etp and cp_kind, so that the search can ask early
     rules: tuple[Rule, ...]  # all the rest

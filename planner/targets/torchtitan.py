@@ -128,7 +128,7 @@ TORCHTITAN = Target(
     },
     per_layer="none",
     uneven_stages=True,
-    empty_end_stages=True,
+    empty_end_stages=lambda layout: layout.cp == 1,  # its context parallelism fails on a chunk without attention
     job_rules=(
         _has_the_architecture,
         common.job_takes("torchtitan", "precision", "bf16", "fp8", "fp32"),
