@@ -116,7 +116,8 @@ def _mlp(shape: Architecture, ffn: int, prefix: str = "") -> list[Op]:
 def _mixture(shape: Architecture, experts: Experts) -> list[Op]:
     hidden, rows = shape.hidden, Extent(per_token=experts.top_k)
     expert = _mlp(replace(shape, mlp_bias=experts.bias, fused_gate_up=True), experts.ffn, "expert_")
-    routed = [Op("dispatch", "dispatch", hidden, hidden), *expert, Op("combine", "combine", hidden, hidden)]
+    dispatch = Op("dispatch", "dispatch", hidden, hidden, reach=experts.reach)
+    routed = [dispatch, *expert, replace(dispatch, name="combine", kind="combine")]
     ops = [linear("router", hidden, experts.count, experts.bias)]
     ops += [replace(op, rows=rows, experts=experts.count, parameters=op.parameters * experts.count) for op in routed]
     if experts.shared_gate:

@@ -25,6 +25,7 @@ class Experts:
     shared_ffn: int = 0  # of all shared experts together
     shared_gate: bool = False
     bias: bool = False  # on the router and the experts
+    reach: float = 1  # the share of the experts, in whole groups, among which one token's are chosen
 
 
 @dataclass(frozen=True, kw_only=True)

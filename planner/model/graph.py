@@ -87,6 +87,7 @@ class Op:
     parts: int = 1  # separate matmuls in the model's own code, which other code may fuse: 3 for q, k and v
     shares_input: bool = False  # an earlier operator of the layer has already saved the same input
     experts: int = 0  # set on the routed operators, from dispatch to combine
+    reach: float = 1  # of dispatch and combine: the share of the experts that one token's rows can go to
     kernel_area: float = 1  # of a convolution: width_in over the input elements per output row
     attention: Attention | None = None
     saved_bytes: float | None = None  # per row with 16-bit activations, if traced; otherwise the kind decides

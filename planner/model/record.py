@@ -89,7 +89,7 @@ def _body_faults(body: Body) -> Iterator[str]:
     if any(min(each.forward_s, each.micro_batch) <= 0 or each.backward_s < 0 for each in body.measured):
         yield "a measured time or micro-batch is not positive"
     for op in body.ops:
-        positive = [op.width_in, op.width_out, op.parts, op.kernel_area, op.rows.at(1)]
+        positive = [op.width_in, op.width_out, op.parts, op.kernel_area, op.reach, op.rows.at(1)]
         counts = [op.rows.per_token, op.rows.fixed, op.parameters, op.tied_parameters, op.experts, op.saved_bytes or 0]
         counts.append(op.eager_saved)
         if (op.kind == "attention") != (op.attention is not None):

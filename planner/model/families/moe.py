@@ -87,14 +87,19 @@ def _deepseek(keys: Keys, shape: Architecture, experts: Experts, ffn: int, share
     return replace(biased(keys, shape), kv_heads=shape.heads, head_dim=head_dim, latent=latent, experts=experts)
 
 
+def _grouped(keys: Keys, experts: Experts, groups: int, chosen: int) -> Experts:
+    reach = (keys.optional("topk_group", chosen) or 1) / (keys.optional("n_group", groups) or 1)
+    return replace(experts, reach=min(1, reach))
+
+
 def _deepseek_v2(keys: Keys) -> Architecture:
     shape = replace(base(keys, "deepseek_v2", Defaults(vocab=102400, head_dim=64)), mlp_bias=keys.flag("mlp_bias"))
-    return _deepseek(keys, shape, _experts(keys, shape, 64, None), ffn=1407, shared=2, dense=0)
+    return _deepseek(keys, shape, _grouped(keys, _experts(keys, shape, 64, None), 1, 1), ffn=1407, shared=2, dense=0)
 
 
 def _deepseek_v3(keys: Keys) -> Architecture:
     shape = base(keys, "deepseek_v3", Defaults(129280, 7168, 18432, 61, 128, head_dim=64, positions=4096))
-    return _deepseek(keys, shape, _experts(keys, shape, 256, 8), ffn=2048, shared=1, dense=3)
+    return _deepseek(keys, shape, _grouped(keys, _experts(keys, shape, 256, 8), 8, 4), ffn=2048, shared=1, dense=3)
 
 
 def _gpt_oss(keys: Keys) -> Architecture:
