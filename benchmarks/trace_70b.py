@@ -25,9 +25,8 @@ def main() -> int:
     profile = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     wall_s, usage = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
     peak_gb = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
-    print(
-        f"{profile['parameters']:,} parameters in {wall_s:.1f} s (limit {LIMIT_S}) and {peak_gb:.2f} GB (limit {LIMIT_GB})"
-    )
+    print(f"{profile['parameters']:,} parameters traced")
+    print(f"{wall_s:.1f} s (limit {LIMIT_S}) and {peak_gb:.2f} GB (limit {LIMIT_GB})")
     return wall_s > LIMIT_S or peak_gb > LIMIT_GB
 
 

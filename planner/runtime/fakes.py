@@ -151,6 +151,13 @@ def _from_numbers(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return tensor
 
 
+def _copy_of(fake: Tensor, memo: dict[int, Any]) -> Tensor:
+    """For `deepcopy`, with which stacks such as `nn.TransformerEncoder` make their layers."""
+    copy = fake.detach().clone()
+    is_weight = isinstance(fake, torch.nn.Parameter)
+    return torch.nn.Parameter(copy, fake.requires_grad) if is_weight else copy.requires_grad_(fake.requires_grad)
+
+
 def _swap_data(old: Tensor, new: Tensor) -> None:
     old.data = new
 
@@ -172,6 +179,7 @@ def faking(mode: FakeTensorMode) -> Iterator[None]:
         stack.enter_context(patch.object(torch.nn.init, "_no_grad_trunc_normal_", lambda tensor, *_, **__: tensor))
         stack.enter_context(patch.object(torch.utils, "swap_tensors", _swap_data))  # `Module.to` cannot swap fakes
         stack.enter_context(patch.object(torch, "tensor", _from_numbers(torch.tensor)))
+        stack.enter_context(patch.object(FakeTensor, "__deepcopy__", _copy_of))
         if "transformers" in sys.modules:
             from transformers import masking_utils
 

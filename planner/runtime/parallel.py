@@ -183,6 +183,8 @@ class Parallel:
         if self._uses_fsdp:
             reshard = strategy.reshard and self._layout.pp == 1
             strategies.shard(block, self._mesh.weights, self._gathered_dtype, reshard=reshard, is_root=False)
+            if index == job.frozen_layers > 0:  # or FSDP would gather the frozen block before it, for nothing
+                block.set_modules_to_backward_prefetch([block])  # type: ignore[operator]
 
     def _replicated(self, model: nn.Module) -> nn.Module:
         idle = any(op.name in ("unused", "vision_tower") for op in self._recipe.graph.layers[0].body.ops)

@@ -29,7 +29,7 @@ from planner.runtime.mesh import Mesh, mesh_of
 from planner.runtime.parallel import DTYPES, Parallel, Recipe
 from planner.runtime.ranks import run_apart, usable_gpus
 from planner.runtime.subjects import Inputs, any_loss, call
-from planner.runtime.traffic import CountingTraffic, Traffic
+from planner.runtime.traffic import CountingTraffic, Traffic, padding_of
 
 CPU = torch.device("cpu")
 MANY_CHUNKS = 16
@@ -38,6 +38,7 @@ MANY_CHUNKS = 16
 @dataclass(frozen=True)
 class Rehearsal:
     traffic: Traffic
+    padding: float
     peak_bytes: float  # of tensors
 
 
@@ -115,7 +116,7 @@ def _fake_rank(recipe: Recipe, rank: int) -> Rehearsal:
         with CountingTraffic() as counter:
             parallel.step(inputs)
         del moments
-    return Rehearsal(counter.traffic, memory.peak_bytes)
+    return Rehearsal(counter.traffic, padding_of(trained), memory.peak_bytes)
 
 
 def _prepared(recipe: Recipe, mesh: Mesh) -> tuple[Parallel, Inputs]:

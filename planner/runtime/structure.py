@@ -7,7 +7,10 @@ from itertools import accumulate, pairwise
 
 from torch import nn
 
+from planner.runtime.nodes import KINDS
 from planner.runtime.recorder import Call, Origin, Recording, Value
+
+_ANY_SHAPE = ("relu", "gelu", "dropout", "tanh", "sigmoid")  # a stage can run them on a skipped block's stand-in
 
 
 def find_blocks(recording: Recording) -> list[Call]:
@@ -78,8 +81,11 @@ def is_chain(recording: Recording, blocks: list[Call]) -> bool:
         return False
     learned = [span for span in _spans(recording) if Origin.WEIGHT in span[0].origin]
     for before, after in pairwise(blocks):
-        crossing = [value for value, written, last_read in learned if written < before.end <= last_read]
-        if before.end != after.start or crossing != [after.taken] or crossing[0].readers[-1].index >= after.end:
+        crossing = [value for value, written, last_read in learned if written < after.start <= last_read]
+        between = recording.events[before.end : after.start]
+        if any(KINDS.get(event.name, event.name) not in _ANY_SHAPE for event in between):
+            return False
+        if crossing != [after.taken] or crossing[0].readers[-1].index >= after.end:
             return False
     users: dict[str, set[int]] = {}
     owner = {index: number for number, block in enumerate(blocks) for index in range(block.start, block.end)}

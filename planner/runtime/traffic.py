@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from math import ceil, prod
 from typing import Any
 
 import torch
@@ -47,6 +49,19 @@ class CountingTraffic(TorchDispatchMode):
             key = (op, 2 if op == "send_recv" else ranks)
             calls, total = self.traffic.get(key, (0, 0))
             self.traffic[key] = (calls + 1, total + size_bytes)
+
+
+def padding_of(parameters: Iterable[torch.Tensor]) -> float:
+    """The share by which FSDP's buffers outgrow the weights, where the ranks do not divide them."""
+    whole = padded = 0.0
+    for parameter in (each for each in parameters if isinstance(each, DTensor)):
+        ways = [1] * parameter.dim()
+        for ranks, placement in zip(parameter.device_mesh.shape, parameter.placements, strict=True):
+            if (dimension := getattr(placement, "dim", None)) is not None:
+                ways[dimension] *= ranks
+        whole += parameter.numel()
+        padded += prod(ceil(size / ranks) * ranks for size, ranks in zip(parameter.shape, ways, strict=True))
+    return padded / whole - 1 if whole else 0
 
 
 def _group_in(args: Any) -> Any:

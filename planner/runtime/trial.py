@@ -20,7 +20,7 @@ from planner.runtime.mesh import mesh_of
 from planner.runtime.parallel import Parallel, Recipe
 from planner.runtime.ranks import run_on_ranks
 from planner.runtime.subjects import any_loss, call
-from planner.runtime.traffic import CountingTraffic, Traffic
+from planner.runtime.traffic import CountingTraffic, Traffic, padding_of
 
 STEPS = 3  # DDP and the pipeline schedules send extra messages while they set up, in the first two
 LEARNING_RATE = 0.01
@@ -37,6 +37,7 @@ class Outcome:
     gradient_error: float  # the worst over parameters and steps, relative to the gradient's norm
     worst_parameter: str
     traffic: Traffic  # of the last step
+    padding: float
 
 
 def try_on_ranks(recipe: Recipe, timeout_s: float) -> list[Outcome]:
@@ -86,8 +87,15 @@ def _steps(recipe: Recipe, device: torch.device) -> Outcome:
             optimizer.step()
             optimizer.zero_grad()
     worst = max((error if error == error else float("inf"), name) for error, name in errors)
+    padding = padding_of(each for _, each in parallel.named_parameters())
     return Outcome(
-        parallel.mesh.get_local_rank("pp"), str(dist.get_backend()), losses, expected_losses, *worst, counter.traffic
+        parallel.mesh.get_local_rank("pp"),
+        str(dist.get_backend()),
+        losses,
+        expected_losses,
+        *worst,
+        counter.traffic,
+        padding,
     )
 
 

@@ -2,15 +2,32 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+from math import gcd
+
 from planner.model.architecture import architecture_of
+from planner.model.graph import Model
 from planner.plan.layout import DEFAULT_RANK_ORDER
 from planner.targets import common
 from planner.targets.target import Case, Target
 
 
+@lru_cache(maxsize=16)
+def _split_widths(model: Model) -> list[int]:
+    bodies = {id(layer.body): layer.body for layer in model.layers if layer.role == "block"}.values()
+    return sorted({op.width_in for body in bodies for op in body.ops if op.split == "row" and op.kind == "matmul"})
+
+
 def _tp_has_matmuls_to_split(case: Case) -> str | None:
-    if case.layout.tp > 1 and not any(op.split == "column" for body in case.model.bodies for op in body.ops):
-        return f"{case.model.name} has no pair of matmuls that tensor parallelism can split. Use tp=1."
+    model, tp = case.model, case.layout.tp
+    if tp == 1:
+        return None
+    if not (widths := _split_widths(model)):
+        return f"{model.name} has no pair of matmuls that tensor parallelism can split. Use tp=1."
+    if model.attentions and (reason := common.tp_divides_heads(case) or common.tp_divides_kv_heads(case)):
+        return reason
+    if odd := [width for width in widths if width % tp]:
+        return f"tp={tp} does not divide the {odd[0]} features of a split matmul. Use tp={gcd(tp, *widths)}."
     return None
 
 
@@ -78,8 +95,6 @@ PYTORCH = Target(
     ),
     mesh_rules=(
         common.no_expert_parallelism,
-        common.tp_divides_heads,
-        common.tp_divides_kv_heads,
         _tp_has_matmuls_to_split,
         _tp_suits_the_code,
         _pp_needs_a_chain,

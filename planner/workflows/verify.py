@@ -127,8 +127,9 @@ def _run_trial(small: StandIn, timeout_s: float, result: Verified) -> None:
     outcomes = try_on_ranks(_recipe(step), timeout_s)
     losses = [fmean(each) for each in zip(*(each.losses for each in outcomes if each.losses), strict=True)]
     expected, worst = outcomes[0].expected_losses, max(outcomes, key=lambda each: each.gradient_error)
-    traffic = {each.stage: each.traffic for each in reversed(outcomes)}
-    collectives = [row for stage in sorted(traffic) for row in _compared(step, stage, traffic[stage])]
+    firsts = sorted({each.stage: each for each in reversed(outcomes)}.items())
+    collectives = [row for stage, seen in firsts for row in _compared(step, stage, seen.traffic, seen.padding)]
+    result.notes += _padding_notes("the trial", max(each.padding for each in outcomes))
     result.trial = Trial(
         len(outcomes),
         worst.backend,
@@ -157,14 +158,20 @@ def _rehearse(full: StandIn, timeout_s: float, result: Verified) -> None:
     step, stage = full.step, full.step.fullest
     seen, memory = rehearse(_recipe(step), stage, timeout_s), step.stages[stage].memory_bytes
     peak_gib, predicted_gib = seen.peak_bytes / GIB, (sum(memory.values()) - memory["context"] - memory["slack"]) / GIB
-    collectives = list(_compared(step, stage, seen.traffic))
+    collectives = list(_compared(step, stage, seen.traffic, seen.padding))
+    result.notes += _padding_notes("the rehearsal", seen.padding)
     result.rehearsal = Rehearsal(step.layout.devices, stage, full.changes, peak_gib, predicted_gib, collectives)
     if peak_gib - predicted_gib > max(MEMORY_TOLERANCE * predicted_gib, SMALL_MEMORY_GIB):
         result.failures.append(f"Tensors take {peak_gib:.1f} GiB, where {predicted_gib:.1f} were predicted.")
     result.failures += _traffic_failures("At full scale", collectives)
 
 
-def _compared(step: Step, stage: int, traffic: Traffic) -> Iterator[Issued]:
+def _padding_notes(where: str, padding: float) -> list[str]:
+    note = f"In {where} FSDP pads the shards by {padding:.1%}, which the prediction leaves out and the check allows."
+    return [note] if padding > BYTES_TOLERANCE / 2 else []
+
+
+def _compared(step: Step, stage: int, traffic: Traffic, padding: float) -> Iterator[Issued]:
     predicted: Traffic = {}
     for call in step.calls(step.stages[stage]):
         op = "all_reduce" if call.traffic == "embedding" else call.op  # of two ranks, and so priced as a send
@@ -174,7 +181,8 @@ def _compared(step: Step, stage: int, traffic: Traffic) -> Iterator[Issued]:
     for key in sorted(predicted | traffic):
         (calls, size_bytes), (expected_calls, expected_bytes) = traffic.get(key, (0, 0)), predicted.get(key, (0, 0))
         scale_bytes = expected_bytes or sum(size for _, size in predicted.values())  # a small kind may go unpriced
-        passed = abs(size_bytes - expected_bytes) <= BYTES_TOLERANCE * scale_bytes
+        excess = BYTES_TOLERANCE + padding * (key[0] != "send_recv")
+        passed = -BYTES_TOLERANCE * scale_bytes <= size_bytes - expected_bytes <= excess * scale_bytes
         yield Issued(stage, *key, calls, expected_calls, size_bytes, expected_bytes, passed)
 
 

@@ -122,6 +122,22 @@ def test_a_profile_that_cannot_rescale_refuses(cli, factory, tmp_path):
     assert (run.status, "only at 8 tokens" in run.err) == (2, True)
 
 
+def test_pytorchs_own_encoder_has_its_copied_layers(factory):
+    code = """
+    def build():
+        layer = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
+        return nn.TransformerEncoder(layer, 3), torch.zeros(2, 16, 64)
+    """
+    model = profile(factory(code)).model
+    assert (model.blocks, model.parameters) == (3, 3 * (4 * 65 * 64 + 65 * 128 + 129 * 64 + 4 * 64))
+
+
+@pytest.mark.parametrize(("between", "chained"), [("nn.ReLU()", True), ("nn.AvgPool1d(1)", False)])
+def test_only_activations_may_lie_between_the_blocks_of_a_chain(factory, between, chained):
+    code = f"def build(): return nn.Sequential(nn.Linear(4, 4), {between}, nn.Linear(4, 4)), torch.zeros(1, 4)"
+    assert profile(factory(code)).model.chained == chained
+
+
 def test_no_weight_is_allocated(factory):
     code = "def build():\n    return nn.Linear(2**20, 2**20, bias=False), torch.zeros(1, 2**20)"
     assert profile(factory(code)).model.parameters == 2**40

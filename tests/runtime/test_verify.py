@@ -65,6 +65,24 @@ def test_other_architectures_do_too(cli, plan_file, keys, ranks, fix, ops):
 
 
 @slow
+def test_frozen_blocks_are_gathered_once(cli, plan_file):
+    assert_agrees(cli("verify", plan_file(2, "zero=3", "--set", "frozen_layers=2"), "--json"), SHARDED)
+
+
+@slow
+def test_a_model_without_attention_is_split(cli, plan_file, examples):
+    assert_agrees(cli("verify", plan_file(2, "tp=2", model=f"{examples}/mlp.py:build"), "--json"), "all_reduce")
+
+
+@slow
+def test_padded_shards_are_allowed_and_named(cli, plan_file, examples):
+    result = cli("verify", plan_file(3, "zero=3", model=f"{examples}/mlp.py:build"), "--json").json
+    gathered = result["trial"]["collectives"][0]
+    assert gathered["bytes"] > 1.01 * gathered["predicted_bytes"]
+    assert (result["passed"], "pads the shards" in result["notes"][0]) == (True, True)
+
+
+@slow
 def test_strategies_may_differ_by_layer(cli, plan_file):
     plan = json.loads((path := plan_file(2, "zero=3")).read_text())
     whole = cli("verify", path, "--json").json["trial"]["collectives"][0]
