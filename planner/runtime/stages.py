@@ -30,8 +30,11 @@ class _Reached(Exception):
 class _Skipped(nn.Module):
     def __init__(self, block: nn.Module, stop: bool, first_input: list[Tensor]) -> None:
         super().__init__()
-        settings = {name: value for name, value in vars(block).items() if isinstance(value, str | int | float)}
-        vars(self).update(settings, _stop=stop, _first_input=first_input)  # the caller may read its attention's type
+        vars(self).update(_block=block, _stop=stop, _first_input=first_input)
+
+    def __getattr__(self, name: str) -> Any:
+        """The caller may read a block's settings, such as its attention's type. The rest are PyTorch's own marks."""
+        return super().__getattr__(name) if name.startswith("_") else getattr(vars(self)["_block"], name)
 
     def forward(self, hidden: Tensor, *_: Any, **__: Any) -> Tensor:
         if self._stop:

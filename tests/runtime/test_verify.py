@@ -75,6 +75,14 @@ def test_a_model_without_attention_is_split(cli, plan_file, examples):
 
 
 @slow
+def test_pytorchs_own_encoder_is_pipelined(cli, plan_file, tmp_path):
+    stack = "nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 3)"
+    code = f"import torch\nfrom torch import nn\ndef build(): return {stack}, torch.randn(1, 8, 16)"
+    (tmp_path / "net.py").write_text(code)
+    assert_agrees(cli("verify", plan_file(2, "pp=2", model=f"{tmp_path}/net.py:build"), "--json"), "send_recv")
+
+
+@slow
 def test_padded_shards_are_allowed_and_named(cli, plan_file, examples):
     result = cli("verify", plan_file(3, "zero=3", model=f"{examples}/mlp.py:build"), "--json").json
     gathered = result["trial"]["collectives"][0]
