@@ -3,7 +3,8 @@
     python benchmarks/fit.py ../shared/data/runs [--write] [--plot docs/accuracy.svg]
 
 Every source weighs the same. Errors are taken in the logarithm, under a loss that outliers cannot pull far, and each
-constant is held near what physics or a published benchmark suggests. The model is linearised around the present
+constant is held near what physics or a published benchmark suggests. Each source may be a little faster or
+slower throughout; that offset absorbs what is peculiar to one cluster, and is then thrown away. The model is linearised around the present
 constants for a few rounds; a left-out fit uses the last linearisation, and its source is then priced in full.
 """
 
@@ -50,7 +51,7 @@ PRIORS = {
     "score_flops": (60, 0.5, 0, INF),
     "edge_keys": (200, 0.5, 0, INF),
     "launch_s": (1.2e-5, 0.2, 0, INF),
-    "wrapped_launch_s": (3e-5, 0.4, 0, INF),
+    "wrapped_launch_s": (3e-5, 0.25, 0, INF),
     "collective_launch_s": (6e-5, 0.4, 0, INF),
     "micro_batch_s": (3e-4, 0.7, 0, INF),
     "step_s": (5e-3, 0.7, 0, INF),
@@ -58,24 +59,26 @@ PRIORS = {
     "tp_overlap_loss": (0.4, 0.3, 0, 1),
     "rendezvous": (0.02, 0.7, 0, INF),
     "nvlink_slowdown": (1.05, 0.1, 1, INF),
-    "pcie_slowdown": (1.3, 0.3, 1, INF),
+    "pcie_slowdown": (1.2, 0.2, 1, INF),
     "rdma_slowdown": (1.2, 0.2, 1, INF),
     "send_slowdown": (1.3, 0.4, 1, INF),
     "jitter": (0.01, 0.5, 0, INF),
     "slack": (0.1, 0.4, 0, INF),
-    "state_slack": (0.03, 0.6, 0, INF),
+    "state_slack": (0.03, 0.35, 0, INF),
     "lingering": (2, 0.5, 0, INF),
     "slack_gib": (0.7, 0.5, 0, INF),
-    "context_gib": (1.2, 0.4, 0, INF),
+    "context_gib": (0.7, 0.2, 0, INF),
+    "communicator_gib": (0.3, 0.5, 0, INF),
 }
 NAMES = list(PRIORS)
 EXPECTED, WIDTHS, LOWEST, HIGHEST = (np.array(column, dtype=float) for column in zip(*PRIORS.values(), strict=True))
-PRIOR_WEIGHT = 0.004  # of one squared width, against a source's mean loss
-SCALE = 0.08  # errors beyond this count as their logarithm
+PRIOR_WEIGHT = 0.0025  # of one squared width, against a source's mean loss
+SCALE = 0.13  # errors well beyond this all count alike
+SITE_WIDTH = 0.02  # of a source's own offset
 SWEEP_WEIGHT = 0.5  # of the errors that are left once each sweep's mean error is taken out
 VERDICT_WEIGHT = 2  # of the memory by which a run is on the wrong side of its device's capacity
 ROUNDS, STEP, TRUST = 4, 0.02, 0.5
-COVERAGE = 0.8
+COVERAGE = 0.75
 
 
 class Measured(NamedTuple):
@@ -134,6 +137,10 @@ def slopes_of(rows: list[Measured], constants: Constants, errors: Array) -> Arra
 def terms_of(rows: list[Measured], errors: Array, slopes: Array, without: str) -> tuple[Array, Array, Array, Array]:
     """The linearised errors, their slopes and weights, and which of them count only above zero."""
     sets: dict[tuple[str, str], list[tuple[float, Array]]] = defaultdict(list)
+    sources = np.array([row.source for row in rows])
+    offsets = np.zeros((*errors.shape, len(set(sources))))
+    offsets[:, 0] = sources[:, None] == np.unique(sources)
+    slopes = np.concatenate([slopes, offsets], axis=-1)
     sweeps: dict[tuple[str, str], list[int]] = defaultdict(list)
     for index, row in enumerate(rows):
         if row.source == without:
@@ -161,21 +168,23 @@ def terms_of(rows: list[Measured], errors: Array, slopes: Array, without: str) -
 def fitted(logs: Array, terms: tuple[Array, Array, Array, Array], trust: float) -> Array:
     errors, slopes, weights, one_sided = terms
 
-    def loss(new: Array) -> tuple[float, Array]:
-        scaled = (errors + slopes @ (new - logs)) / SCALE
-        scaled = np.where(one_sided, np.maximum(scaled, 0), scaled)
-        off = (new - np.log(EXPECTED)) / WIDTHS
-        value = SCALE * weights @ np.log1p(scaled**2) + PRIOR_WEIGHT * off @ off
-        return value, (weights * 2 * scaled / (1 + scaled**2)) @ slopes + 2 * PRIOR_WEIGHT * off / WIDTHS
+    sites = np.zeros(slopes.shape[1] - len(logs))
+    start, expected, widths = np.r_[logs, sites], np.r_[np.log(EXPECTED), sites], np.r_[WIDTHS, sites + SITE_WIDTH]
 
-    limits = zip(
-        np.maximum(logs - trust, np.log(LOWEST + 1e-12)), np.minimum(logs + trust, np.log(HIGHEST)), strict=True
-    )
-    return np.asarray(minimize(loss, logs, jac=True, method="L-BFGS-B", bounds=list(limits)).x)
+    def loss(new: Array) -> tuple[float, Array]:
+        scaled = (errors + slopes @ (new - start)) / SCALE
+        scaled = np.where(one_sided, np.maximum(scaled, 0), scaled)
+        off = (new - expected) / widths
+        value = SCALE * weights @ (scaled**2 / (1 + scaled**2)) + PRIOR_WEIGHT * off @ off
+        return value, (weights * 2 * scaled / (1 + scaled**2) ** 2) @ slopes + 2 * PRIOR_WEIGHT * off / widths
+
+    lowest, highest = np.maximum(logs - trust, np.log(LOWEST + 1e-12)), np.minimum(logs + trust, np.log(HIGHEST))
+    limits = [*zip(lowest, highest, strict=True), *[(-1, 1)] * len(sites)]
+    return np.asarray(minimize(loss, start, jac=True, method="L-BFGS-B", bounds=limits).x[: len(logs)])
 
 
 def spreads(rows: list[Measured], steps: list[Step], errors: Array, constants: Constants) -> Constants:
-    """The narrowest range that holds four in five left-out measurements, each source weighing the same."""
+    """The narrowest range that holds three in four left-out measurements, each source weighing the same."""
     timed = np.flatnonzero(np.isfinite(errors[:, 0]))
     sources = np.array([rows[index].source for index in timed])
     weights = np.array([1 / np.sum(sources == source) for source in sources]) / len(set(sources))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import sys
@@ -53,6 +54,7 @@ def _fail(code: str, message: str, remedy: str, status: int) -> NoReturn:
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # a search makes millions of small objects, and next to no cycles
     try:
         status = app(standalone_mode=False, prog_name="planner")
         sys.stdout.flush()

@@ -53,7 +53,7 @@ def caveat_spread(step: Step) -> float:
 
 
 def likely_range_s(step: Step) -> tuple[float, float]:
-    """Meant to hold four measurements in five."""
+    """Fitted to hold three measurements in four from a source that the fit has not seen."""
     constants = step.pricing.constants
     spread = hypot(constants.spread, constants.exposed_spread * exposed_share(step), caveat_spread(step))
     return step.time_s * exp(-spread), step.time_s * exp(spread)

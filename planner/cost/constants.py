@@ -52,6 +52,7 @@ class Constants:
     lingering: float  # gathered activations a block that stay reserved, in code that allocates one for every call
     slack_gib: float  # its reserve beyond all that
     context_gib: float  # the CUDA context with its libraries' kernels
+    communicator_gib: float  # held for each group of ranks beside its ring's buffers: peer buffers, workspaces
     # The likely range of a step time, as half its width in the logarithm
     spread: float  # of a step that is all compute
     exposed_spread: float  # of one that is all exposed communication and host time

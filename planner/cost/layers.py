@@ -201,5 +201,5 @@ def _deduplicated(transfer: Transfer, group: Group, layout: Layout) -> float:
     """DeepEP sends a token once to each node, or within one domain to each rank, that holds any of its experts."""
     if transfer.axis != "expert" or layout.dispatcher != "deepep":
         return 1
-    places = group.span.nodes if group.span.crosses_network else group.ranks
+    places = max(1, transfer.reach * (group.span.nodes if group.span.crosses_network else group.ranks))
     return float(min(1, places * (1 - (1 - 1 / places) ** transfer.fan_out) / transfer.fan_out))

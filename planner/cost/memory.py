@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from planner.cost.gradients import bucket_elements
 from planner.cost.pricing import Pricing
-from planner.cost.sites import Site
+from planner.cost.sites import Group, Site
 from planner.cost.state import gradient_bytes
 from planner.plan.layout import Layout
 
@@ -34,14 +34,19 @@ def overhead_of(pricing: Pricing, site: Site, layout: Layout) -> Overhead:
         trained = sum(n * sum(c.trained for c in pricing.parameters(u, layout)) for u, n in pricing.unit_counts.items())
         elements = min(bucket_elements(pricing, layout), trained / layout.pp)
         buckets = copies * elements * gradient_bytes(software, pricing.job, layout)
-    outside = (constants.context_gib + pricing.cluster.calibration.memory_offset_gib) * GIB + site.buffer_bytes
-    outside += pricing.placement.sends(layout)[0].buffer_bytes + DEEPEP_BUFFER_BYTES * (layout.dispatcher == "deepep")
+    outside = (constants.context_gib + pricing.cluster.calibration.memory_offset_gib) * GIB
+    outside += sum(communicator_bytes(pricing, group) for group in (*site.groups, pricing.placement.sends(layout)[0]))
+    outside += DEEPEP_BUFFER_BYTES * (layout.dispatcher == "deepep")
     if layout.overlap_tp and software.transformer_engine:
         outside += TP_OVERLAP_BUFFERS * _gathered_bytes(pricing, layout)
     slack = constants.slack_gib * GIB
     if layout.sequence_parallel and not software.reuses_gathers:  # freed only when the device catches up with the host
         slack += constants.lingering * pricing.model.blocks / layout.pp * _gathered_bytes(pricing, layout)
     return Overhead(buckets, slack, max(0, outside))
+
+
+def communicator_bytes(pricing: Pricing, group: Group) -> float:
+    return group.buffer_bytes + pricing.constants.communicator_gib * GIB if group.ranks > 1 else 0
 
 
 def _gathered_bytes(pricing: Pricing, layout: Layout) -> float:

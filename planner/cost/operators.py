@@ -195,7 +195,7 @@ def _matmul(op: Op, setting: Setting) -> OpCost:
     input_s = scale * kernels.matmul_s(m, n, k, count, fp8=fp8)
     inputs, outputs, weights = rows * k / op.kernel_area, rows * width_out, count * k * width_out
     input_s += kernels.stream_s(3 * inputs * element_bytes * (parts - 1), parts - 1)  # the parts' gradients are summed
-    forward_launches, backward_launches = parts, 2 * parts - 1
+    forward_launches, backward_launches = float(parts), 2.0 * parts - 1
     saved_bytes = 0 if op.shares_input else inputs * (1 if fp8 else element_bytes)
     weight_s = 0.0
     if setting.training == "trained":
@@ -231,6 +231,10 @@ def _matmul(op: Op, setting: Setting) -> OpCost:
         input_s += kernels.stream_s(6 * cast, 2 * parts)
         forward_launches, backward_launches = forward_launches + 2 * parts, backward_launches + 2 * parts
         saved_bytes = (weights + inputs * parts) * element_bytes
+    if op.experts and software.transformer_engine:  # its grouped matmul is a loop, with a cast for each expert in fp8
+        looped = count * kernels.constants.launch_s / kernels.constants.wrapped_launch_s
+        forward_launches += looped + count * fp8
+        backward_launches += 2 * looped + count * fp8
     if op.split == "column" and shard.sequence_parallel and software.regather_inputs and not op.experts:
         saved_bytes /= shard.tp
     is_logits = not setting.in_block and op.split == "column"  # the loss counts those

@@ -75,11 +75,8 @@ class Site(NamedTuple):
     routed: Sharing
 
     @property
-    def buffer_bytes(self) -> float:
-        groups = [self.tensor, self.context, self.expert, self.expert_tensor, *self.dense[:2]]
-        if self.routed.shards.ranks * self.routed.copies.ranks > 1:
-            groups += self.routed[:2]
-        return sum(group.buffer_bytes for group in groups)
+    def groups(self) -> tuple[Group, ...]:
+        return (self.tensor, self.context, self.expert, self.expert_tensor, *self.dense[:2], *self.routed[:2])
 
 
 class Grid(NamedTuple):
@@ -147,8 +144,10 @@ class Sites:
             return (self._alone,)
         if grid not in self._sends:
             period = grid.run * grid.pp if grid.runs > 1 else 0
-            hops = [(stage * grid.run, grid.run) for stage in range(grid.pp - 1)] + [(0, (grid.pp - 1) * grid.run)]
-            self._sends[grid] = tuple(self._group(send_span(self.cluster, *hop, period)) for hop in hops)
+            hops = [(stage * grid.run, grid.run) for stage in range(grid.pp - 1)]
+            groups = [self._group(send_span(self.cluster, *hop, period)) for hop in hops]
+            back = max(groups, key=lambda group: group.time_s("send_recv", 2**24))  # it crosses all that they cross
+            self._sends[grid] = (*groups, back)
         return self._sends[grid]
 
     def smallest_memory(self, layout: Layout, stage: int) -> tuple[float, float]:

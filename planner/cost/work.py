@@ -23,6 +23,7 @@ class Transfer(NamedTuple):
     matmul_s: float = 0  # the matmul that `overlap_tp` can split it under
     times: int = 1
     fan_out: float = 1  # routed rows per token
+    reach: float = 1  # the share of the group that they can go to
     redone: bool = True  # whether full recomputation reaches it
 
 
@@ -145,7 +146,7 @@ def _routing(op: Op, setting: Setting) -> Iterator[Transfer]:
     size_bytes = rows * width * setting.kernels.element_bytes
     for forward in (True, False):
         if shard.ep > 1:
-            yield Transfer("expert", "all_to_all", size_bytes, forward, fan_out=op.rows.per_token or 1)
+            yield Transfer("expert", "all_to_all", size_bytes, forward, fan_out=op.rows.per_token or 1, reach=op.reach)
         if shard.etp > 1:
             collective = "all_gather" if forward == (op.kind == "dispatch") else "reduce_scatter"
             yield Transfer("expert_tensor", collective, size_bytes * shard.etp, forward)

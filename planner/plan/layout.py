@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Recompute = Literal["none", "selective", "full"]
 Schedule = Literal["gpipe", "1f1b", "interleaved", "zero-bubble"]
@@ -109,8 +109,7 @@ MEANINGS = {
 }
 
 
-@dataclass(frozen=True)
-class Strategy:
+class Strategy(NamedTuple):
     """Decisions for one layer."""
 
     recompute: Recompute = "none"

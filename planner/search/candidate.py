@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import inf
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ from planner.search.space import Draft, Space
 from planner.search.strategies import Scheme, schemes_of
 from planner.search.surrogate import Surrogate
 
+EVENING_MOVES = 24
 _LATE_KEYS = ("bucket_mib", "sync_period", "priority")  # pinned, or left at their defaults
 
 
@@ -101,15 +102,31 @@ class Candidate:
                 continue
             interleaved = layout.virtual_stages > 1 and len(scheme.options) > 1
             for each in [scheme._replace(options=(s,)) for s in scheme.options] if interleaved else [scheme]:
-                patterns = Patterns(surrogate, self.chain, each).within(cuts.fixed(blocks))
-                if not all(patterns):
-                    continue
-                items = [row[0].item for row in patterns]
-                if all(surrogate.fits(rank, items[rank :: layout.pp]) for rank in range(layout.pp)):
-                    setting = Setting(surrogate, scheme, patterns, least.slowest_s)
-                    found = Solution(surrogate.step_s(items), setting, [row[0] for row in patterns])
-                    best = found if best is None or found.step_s < best.step_s else best
+                found = _with_blocks(Patterns(surrogate, self.chain, each), blocks)
+                if found and (best is None or found.step_s < best.step_s):
+                    best = found._replace(setting=found.setting._replace(scheme=scheme))
         return best
+
+    def evened(self, solution: Solution) -> Solution:
+        """Many splits share one slowest stage. Of those, this looks for the most even."""
+        surrogate, scheme = solution.setting[:2]
+        sizes = next(each.sizes for _, each, _ in self.options if each.surrogate is surrogate)
+        if choices(self.space.fix, "split") or (surrogate.layout.virtual_stages > 1 and len(scheme.options) > 1):
+            return solution
+        patterns, refused = Patterns(surrogate, self.chain, scheme), set()
+        for _ in range(EVENING_MOVES):
+            blocks = [len(chunk.run.units) for chunk in solution.chunks]
+            takers = [c for c, count in enumerate(blocks) if count + 1 in sizes[c] and c not in refused]
+            giver = max(range(len(blocks)), key=lambda c: (blocks[c] - 1 in sizes[c], blocks[c], -c))
+            taker = min(takers, key=lambda chunk: blocks[chunk], default=giver)
+            if blocks[giver] - blocks[taker] < 2 or blocks[giver] - 1 not in sizes[giver]:
+                break
+            blocks[giver], blocks[taker] = blocks[giver] - 1, blocks[taker] + 1
+            if (moved := _with_blocks(patterns, blocks)) and moved.step_s <= solution.step_s * (1 + 1e-9):
+                solution = moved
+            else:
+                refused.add(taker)
+        return solution
 
     @property
     def settled(self) -> bool:
@@ -149,9 +166,20 @@ class Candidate:
             keys[scheme.key] = scheme.count
         ends = surrogate.ends
         if layout.zero == 3 and not any(strategy.reshard for strategy in chosen):
-            keys["zero"], ends = 2, replace(ends, reshard=False)
+            keys["zero"], ends = 2, ends._replace(reshard=False)
         strategies = (*[ends] * len(self.chain.inputs), *chosen, *[ends] * len(self.chain.heads))
         return Assignment(replace(layout, **keys), blocks, strategies)
+
+
+def _with_blocks(patterns: Patterns, blocks: Sequence[int]) -> Solution | None:
+    """Each chunk takes its first pattern, which is its only one unless the pipeline is interleaved and mixes freely."""
+    surrogate, rows = patterns.surrogate, patterns.within(cuts.fixed(blocks))
+    if not all(rows):
+        return None
+    items, pp = [row[0].item for row in rows], surrogate.layout.pp
+    if not all(surrogate.fits(rank, items[rank::pp]) for rank in range(pp)):
+        return None
+    return Solution(surrogate.step_s(items), Setting(surrogate, patterns.scheme, rows, 0), [row[0] for row in rows])
 
 
 def _settled(sizes: Sizes) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from heapq import heappop, heappush
@@ -35,7 +36,7 @@ class Effort(NamedTuple):
 
 THOROUGH = Effort(gap=0.004, candidates=400, priced=30, solves=10, solver_s=0.1)
 FAIR = Effort(gap=0.004, candidates=150, priced=15, solves=4, solver_s=0.1)  # for the baselines
-ROUGH = Effort(gap=0.03, candidates=60, priced=5, solves=2, solver_s=0.05)  # for the runners-up
+ROUGH = Effort(gap=0.03, candidates=50, priced=5, solves=1, solver_s=0.05)  # for the runners-up
 ANY_FIT = Effort(gap=0.5, candidates=0, priced=0, solves=0, solver_s=0.05)
 EXACT = Effort(gap=0, candidates=10**9, priced=10**9, solves=10**9, solver_s=60)
 HOPELESS = 3000  # leaves after which a search that has found nothing gives up
@@ -106,6 +107,7 @@ class _Search:
         self.searcher, self.goal, self.effort, self.visit = searcher, goal, goal.effort, visit
         self.heap: list[tuple[float, int, float, Draft, Callable[[], None], bool]] = []
         self.order = count()
+        self.per_mesh: Counter[tuple[int, ...]] = Counter()
         self.best: dict[tuple[int, ...], tuple[float, Step]] = {}
         self.cutoff_s = goal.ceiling_s
         self.surrogate_s = self.bound_s = inf
@@ -158,6 +160,11 @@ class _Search:
         if node.children:
             self._push_nodes(node.children(), bound_s)
             return
+        mesh = mesh_of(node.draft.keys)
+        self.per_mesh[mesh] += 1
+        if mesh in self.best and self.per_mesh[mesh] > self.effort.candidates / 4:  # leave some for the others
+            self.bound_s = min(self.bound_s, bound_s)
+            return
         candidate = self.searcher.candidate(node.draft, self.goal)
         self.candidates += bool(candidate.options) or not self.best
         if candidate.bound_s < inf:
@@ -175,7 +182,7 @@ class _Search:
                 bound_s = max(bound_s, proved_s)
                 if better and (best is None or better.step_s < best.step_s * (1 - min(SIMPLER, self.effort.gap))):
                     self._price(candidate, best, draft)
-                    best = better
+                    best = candidate.evened(better)
         self.bound_s = min(self.bound_s, bound_s)
         self._price(candidate, best, draft)
 

@@ -20,6 +20,7 @@ Keys = dict[str, Any]
 MOST_STAGES = 64
 MOST_CHUNKS = 256
 MOST_ROUNDS = 16
+FEW_EXPERTS = 16  # with more, ep alone spreads them thinly enough, and they are too narrow to split
 LEAST_CONTEXT_TOKENS = 1024  # per rank; below that, attention is too short to hide its traffic or to fill the device
 
 
@@ -27,7 +28,7 @@ class Draft(NamedTuple):
     """Some of a layout's keys, and the trainer's rules that need more of them to give a verdict."""
 
     keys: Keys
-    rules: tuple[Rule, ...]
+    rules: tuple[tuple[str, Rule], ...]  # each with a key that it waits for
 
 
 class _Undecided:
@@ -62,19 +63,22 @@ class Space:
         self.pricing, self.target, self.fix, self.wide = pricing, target, fix, wide
         self.model, self.cluster = pricing.model, pricing.cluster
         self.job = pricing.job.model_copy(update={"attention": pricing.asked_attention})
-        self.root = Draft({}, (*target.mesh_rules, *target.rules))
+        self.root = Draft({}, tuple(("tp", rule) for rule in (*target.mesh_rules, *target.rules)))
         self.tiers = levels(self.cluster)
 
     def decided(self, draft: Draft, keys: Keys) -> Draft | None:
         """The draft with these keys too; None if a rule refuses it."""
         keys = draft.keys | keys
         case, waiting = Case(self.model, self.cluster, self.job, cast(Layout, _Undecided(keys))), []
-        for rule in draft.rules:
+        for needed, rule in draft.rules:
+            if needed not in keys:
+                waiting.append((needed, rule))
+                continue
             try:
                 if rule(case):
                     return None
-            except AttributeError:
-                waiting.append(rule)
+            except AttributeError as undecided:
+                waiting.append((undecided.name or needed, rule))
         return Draft(keys, tuple(waiting))
 
     def each(self, draft: Draft, **options: Sequence[Any]) -> Iterator[Draft]:
@@ -121,7 +125,8 @@ class Space:
         stage = self.cluster.devices // draft.keys["pp"]
         for etp in self.counts("etp", divisors(stage), dict.fromkeys((1, draft.keys["tp"]))):
             possible = [ep for ep in divisors(stage // etp) if self.model.experts % ep == 0]
-            yield from self.each(draft, ep=self.counts("ep", possible), etp=[etp])
+            usual = possible if etp == 1 or self.model.experts <= FEW_EXPERTS or "etp" in self.fix else [1]
+            yield from self.each(draft, ep=self.counts("ep", possible, usual), etp=[etp])
 
     def sharding_kinds(self, mesh: Draft) -> Iterator[Draft]:
         """With one replica there is nothing to shard, but a trainer's sharded mode still keeps its state otherwise."""
@@ -171,16 +176,14 @@ class Space:
         usual = sorted({*thinned(possible, 1.2), possible[-1]})
         return self.each(draft, micro_batch=self.counts("micro_batch", possible, usual))
 
-    def switches(self, keys: Keys) -> dict[str, list[Any]]:
-        """The keys that change a layer's kernels and what they wait for."""
-        no_tp, no_ep = "tp" * (keys["tp"] == 1), "ep" * (keys.get("ep", 1) == 1)
-        return {
-            "sequence_parallel": self.named("sequence_parallel", no_tp),
-            "overlap_tp": self.named("overlap_tp", no_tp),
-            "overlap_experts": self.named("overlap_experts", no_ep),
-            "dispatcher": self.named("dispatcher", no_ep),
-            "loss": self.named("loss"),
-        }
+    def switches(self, draft: Draft) -> Iterator[Draft]:
+        """The keys that change a layer's kernels and what they wait for. Tensor traffic overlaps wherever it can."""
+        no_tp, no_ep = "tp" * (draft.keys["tp"] == 1), "ep" * (draft.keys.get("ep", 1) == 1)
+        options = {key: self.named(key, no_ep) for key in ("overlap_experts", "dispatcher")}
+        for each in self.each(draft, sequence_parallel=self.named("sequence_parallel", no_tp), **options):
+            overlaps = list(self.each(each, overlap_tp=sorted(self.named("overlap_tp", no_tp), reverse=True)))
+            for overlap in overlaps if self.wide else overlaps[:1]:
+                yield from self.each(overlap, loss=self.named("loss"))
 
     def schedules(self, draft: Draft) -> Iterator[Draft]:
         """GPipe is tried only where 1F1B, which is as fast and holds less, is refused."""

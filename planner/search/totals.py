@@ -12,12 +12,13 @@ from typing import NamedTuple, TypeVar
 from planner.cost import gradients, memory
 from planner.cost.layers import contention_of, paced_s, passes_of
 from planner.cost.pricing import Pricing
-from planner.cost.sharding import sharded
+from planner.cost.sharding import Sharded, sharded
 from planner.cost.sites import BEST, FORCED_OPS, Site
 from planner.plan.layout import Layout, Recompute
 from planner.search.space import Keys
 
 RECOMPUTES: tuple[Recompute, ...] = ("none", "selective", "full")
+RARE = 8  # a kind of block that another outnumbers so many times is left out where blocks are counted
 _ANY_ALGORITHM = dict.fromkeys(FORCED_OPS, BEST)
 _SHAPE_KEYS = (
     "tp", "cp", "cp_kind", "ep", "etp", "micro_batch", "sequence_parallel", "overlap_tp", "overlap_experts",
@@ -34,12 +35,13 @@ class PassTotals(NamedTuple):
     backward_s: float
     forward_host_s: float
     backward_host_s: float
-    block_s: float  # of the quickest block
+    block_s: float  # of the quickest of the common blocks, as are the other figures of one block
     head_s: float
     stalled_s: float  # the time less what a zero-bubble schedule takes out of the fill and the drain
     held_bytes: float  # by the blocks
     end_bytes: float  # held by the inputs and the heads
-    block_working_bytes: float  # the least of any block
+    block_held_bytes: float
+    block_working_bytes: float
     working_bytes: float  # the most of any layer
 
 
@@ -52,7 +54,9 @@ class ShardTotals(NamedTuple):
     backward_copy_s: float
     forward_host_s: float
     backward_host_s: float
-    resident_bytes: float  # with the stages' overheads
+    resident_bytes: float
+    block_resident_bytes: float
+    overhead_bytes: float  # of one stage
     working_bytes: float
     spared_bytes: float  # negative: what a step of one micro-batch does not hold
     contention: float
@@ -81,6 +85,8 @@ def scaled(table: Passing, factor: float) -> Passing:
 class Totals:
     def __init__(self, pricing: Pricing) -> None:
         self.pricing = pricing
+        blocks = {unit: count for unit, count in pricing.unit_counts.items() if unit.role == "block"}
+        self.common = {unit: count for unit, count in blocks.items() if RARE * count >= max(blocks.values())}
         self._passing: dict[tuple[object, ...], Passing] = {}
         self._sharding: dict[tuple[object, ...], Sharding] = {}
 
@@ -101,7 +107,7 @@ class Totals:
     def _passes(self, site: Site, layout: Layout, recompute: Recompute) -> PassTotals:
         time_s = forward_s = backward_s = forward_host_s = backward_host_s = head_s = deferrable_s = 0.0
         held_bytes = end_bytes = working_bytes = 0.0
-        block_s = block_working_bytes = float("inf")
+        block_s = block_held_bytes = block_working_bytes = float("inf")
         for unit, count in self.pricing.unit_counts.items():
             passes = passes_of(self.pricing, unit, site, layout, recompute)
             unit_s = paced_s(passes.forward_s, passes.forward_host_s)
@@ -115,13 +121,15 @@ class Totals:
             working_bytes = max(working_bytes, passes.working_bytes)
             if unit.role == "block":
                 held_bytes += count * passes.held_bytes
-                block_s, block_working_bytes = min(block_s, unit_s), min(block_working_bytes, passes.working_bytes)
+                if unit in self.common:
+                    block_s, block_held_bytes = min(block_s, unit_s), min(block_held_bytes, passes.held_bytes)
+                    block_working_bytes = min(block_working_bytes, passes.working_bytes)
             else:
                 end_bytes += count * passes.held_bytes
                 head_s += count * unit_s * (unit.role == "head")
         return PassTotals(
             time_s, forward_s, backward_s, forward_host_s, backward_host_s, block_s, head_s,
-            max(0, time_s - 2 * deferrable_s), held_bytes, end_bytes, block_working_bytes, working_bytes,
+            max(0, time_s - 2 * deferrable_s), held_bytes, end_bytes, block_held_bytes, block_working_bytes, working_bytes,
         )  # fmt: skip
 
     def sharding(self, keys: Keys) -> Sharding:
@@ -142,22 +150,32 @@ class Totals:
         load = gradients.load_of(pricing, site, layout, dense / layout.pp, routed / layout.pp)
         host_room_bytes = sum(memory.host_room_bytes(pricing, layout, r) for r in range(layout.pp)) if host_bytes else 1
         overhead = memory.overhead_of(pricing, site, layout)
-        overhead_bytes = overhead.total_bytes - site.context.buffer_bytes  # the table is shared over cp
-        once = (load.reduce_s, load.gather_s, update_s / layout.pp, host_bytes / host_room_bytes)
-        rows = []
+        overhead_bytes = overhead.total_bytes - memory.communicator_bytes(pricing, site.context)  # it serves every cp
+        swelling, rows = memory.state_swelling(pricing), []
         for reshard in (False, True) if layout.zero == 3 else (False,):
-            each = [(unit, count, sharded(pricing, unit, site, layout, reshard)) for unit, count in counts]
-            sums = [
-                sum(column) for column in zip(*([count * v for v in row[:12]] for _, count, row in each), strict=True)
-            ]
-            gather_s, regather_s, reduce_s, *copies_and_hooks_s = sums[:7]
+            each = {unit: sharded(pricing, unit, site, layout, reshard) for unit, _ in counts}
+            scaled_rows = ([count * value for value in each[unit][:-1]] for unit, count in counts)  # type: ignore[operator]
+            whole = Sharded._make([*map(sum, zip(*scaled_rows, strict=True)), ()])
             rows.append(
-                ShardTotals._make([
-                    gather_s, regather_s + reduce_s, *copies_and_hooks_s, sums[9] * memory.state_swelling(pricing) + layout.pp * overhead_bytes,
-                    min(row.working_bytes for unit, _, row in each if unit.role == "block"), -sums[11],
-                    contention_of(pricing, site.dense.shards), *once,
-                ])
-            )  # fmt: skip
+                ShardTotals(
+                    whole.gather_s,
+                    whole.regather_s + whole.reduce_s,
+                    whole.forward_copy_s,
+                    whole.backward_copy_s,
+                    whole.forward_host_s,
+                    whole.backward_host_s,
+                    whole.resident_bytes * swelling,
+                    min([each[unit].resident_bytes for unit in self.common]) * swelling,
+                    overhead_bytes,
+                    min([each[unit].working_bytes for unit in self.common]),
+                    -whole.unborn_bytes,
+                    contention_of(pricing, site.dense.shards),
+                    load.reduce_s,
+                    load.gather_s,
+                    update_s / layout.pp,
+                    host_bytes / host_room_bytes,
+                )
+            )
         return rows[0], rows[-1]
 
 

@@ -8,10 +8,11 @@ from math import inf
 from typing import Any, NamedTuple, TypeVar
 
 from planner.cost import memory
+from planner.cost.layers import overlapped_s
 from planner.cost.schedule import Shape
-from planner.cost.sends import bookkeeping_s
+from planner.cost.sends import bookkeeping_s, send_call
 from planner.plan.layout import Layout
-from planner.search.bounds import Flow, Frame, bound_s, flow_of
+from planner.search.bounds import Flow, Frame, Pipeline, bound_s, flow_of, in_flight_of
 from planner.search.space import Draft, Keys, Space
 from planner.search.strategies import schemes_of
 from planner.search.totals import Passing, Sharding, Totals, floor, scaled
@@ -58,7 +59,7 @@ class Known:
 
         def compute() -> Passing:
             keys = {"cp": 1, "cp_kind": "ring", "ep": 1, "etp": 1} | shape.keys
-            drafts = self.space.each(Draft(shape.keys, self.space.root.rules), **self.space.switches(keys))
+            drafts = self.space.switches(Draft(shape.keys, self.space.root.rules))
             tables = [self.totals.passing(keys | each.keys | {"micro_batch": HUGE_BATCH}) for each in drafts]
             return scaled(floor(tables), 1 / HUGE_BATCH) if tables else ()
 
@@ -75,7 +76,9 @@ class Known:
         pp, count = draft.keys["pp"], self.micro_batches(draft.keys)
 
         def compute() -> list[tuple[Keys, Flow]]:
-            sizes = Draft(self.only(draft, "dp", "pp", "micro_batch").keys, self.space.root.rules)
+            sizes = Draft(
+                self.only(draft, "dp", "pp", "micro_batch").keys, tuple(("pp", r) for _, r in self.space.root.rules)
+            )
             chosen = [self.only(each, "virtual_stages", "schedule").keys for each in self.space.schedules(sizes)]
             return [(keys, flow_of(Shape(keys["schedule"], pp, keys["virtual_stages"], count))) for keys in chosen]
 
@@ -98,6 +101,9 @@ class Tree:
     def __init__(self, known: Known, margin: float, *, uniform: bool) -> None:
         self.known, self.space, self.pricing = known, known.space, known.space.pricing
         self.margin, self.uniform = margin, uniform
+        speeds = [device.fp16_tflops for device in self.pricing.cluster.device_kinds]
+        self._unlike = max(speeds) / min(speeds)  # the tables have the fastest device's passes
+        self._rooms_bytes: dict[int, list[float]] = {}
         self.straggling = self.pricing.straggling(Layout(dp=self.pricing.cluster.devices))
 
     def roots(self) -> Iterator[Node]:
@@ -148,20 +154,18 @@ class Tree:
 
     def _branch(self, kind: Draft) -> Branch | None:
         pricing, pp = self.pricing, kind.keys["pp"]
-        layout = Layout(dp=pricing.cluster.devices // pp, pp=pp)
-        capacity_bytes = self.known.once(
-            ("capacity", pp), lambda: sum(memory.capacity_bytes(pricing, layout, rank) for rank in range(pp))
-        )
-        room_bytes = capacity_bytes * (1 - self.margin)
+        if pp not in self._rooms_bytes:
+            layout = Layout(dp=pricing.cluster.devices // pp, pp=pp)
+            self._rooms_bytes[pp] = [memory.capacity_bytes(pricing, layout, r) * (1 - self.margin) for r in range(pp)]
+        room_bytes = sum(self._rooms_bytes[pp])
         shardings = [each for each in self.known.shardings(kind) if each[1][1].resident_bytes < room_bytes]
         schemes = list(schemes_of(self.space, kind, uniform=self.uniform)) if shardings else []
         if not schemes:
             return None
         strategies = [each for scheme in schemes for each in (*scheme.options, scheme.leading) if each]
         frame = Frame(
-            pp,
-            pricing.model.blocks,
-            room_bytes,
+            sum(self.known.totals.common.values()),
+            self._rooms_bytes[pp],
             memory.swelling(pricing),
             self.straggling,
             bookkeeping_s(pricing),
@@ -181,7 +185,7 @@ class Tree:
     def _undominated(self, parent: Draft) -> list[tuple[Draft, Passing]]:
         """Sequence parallelism and the loss cost nothing beyond their tables, so a worse table need not be tried."""
         kept: list[tuple[Draft, Passing]] = []
-        for draft in self.space.each(parent, **self.space.switches(parent.keys)):
+        for draft in self.space.switches(parent):
             table = self.known.totals.passing(draft.keys)
             rivals = (other for rival, other in kept if all(rival.keys[k] == draft.keys[k] for k in _BUFFERED))
             if not any(all(map(_no_worse, other, table)) for other in rivals):
@@ -197,8 +201,22 @@ class Tree:
 
     def _schedules(self, parent: Draft, frame: Frame, table: Passing, sharding: Sharding) -> Iterator[Node]:
         count = self.known.micro_batches(parent.keys)
+        pricing, layout = self.pricing, Layout(**parent.keys)
+        pp, elements = (
+            layout.pp,
+            min(unit.body.output.at(pricing.seq_len) for unit in pricing.unit_counts if unit.role != "head"),
+        )
+        links = {link: hop for hop, link in enumerate(pricing.placement.sends(layout))}
+        links_s = {link: send_call(pricing, layout, hop, elements).time_s for link, hop in links.items()}
+        hops_s = [links_s[link] * pricing.constants.send_slowdown for link in pricing.placement.sends(layout)]
         for keys, flow in self.known.schedules(parent):
-            yield Node(bound_s(frame, count, table, sharding, flow), Draft(parent.keys | keys, parent.rules), None)
+            rounds = keys["virtual_stages"]
+            send_s = (rounds * sum(hops_s) - hops_s[-1]) / (rounds * pp)
+            if rounds > 1 and pricing.software.overlap_sends:
+                send_s = overlapped_s(send_s, table[0].forward_s / (rounds * pp) * self._unlike, 0)
+            pipeline = Pipeline(send_s, in_flight_of(Shape(keys["schedule"], pp, rounds, count)))
+            least_s = bound_s(frame, count, table, sharding, flow, pipeline)
+            yield Node(least_s, Draft(parent.keys | keys, parent.rules), None)
 
 
 _BUFFERED = ("overlap_tp", "overlap_experts", "dispatcher")  # these take memory outside the layers

@@ -78,7 +78,7 @@ def _stages(step: Step) -> Iterator[Stage]:
                 name=model.layers[index].name,
                 role=model.layers[index].role,
                 chunk=chunk,
-                **vars(assignment.strategies[index]),
+                **assignment.strategies[index]._asdict(),
             )
             for chunk, span in spans[rank :: step.layout.pp]
             for index in span
