@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from planner.cost.layers import contention_of, overlapped_s
 from planner.cost.pricing import Pricing
+from planner.cost.schedule import Shape, shape_of
 from planner.cost.sites import Call, Site
 from planner.plan.layout import Layout
 
@@ -22,8 +23,13 @@ def send_wait_s(pricing: Pricing, layout: Layout, site: Site, call: Call) -> flo
     if not (pricing.software.overlap_sends and layout.virtual_stages > 1):
         return time_s
     forward_s = sum(n * pricing.work(unit, site.device, layout).forward_s for unit, n in pricing.unit_counts.items())
-    in_fill = layout.pp / (layout.pp + layout.micro_batches(pricing.global_batch) * layout.virtual_stages)
+    in_fill = fill_share(shape_of(layout, pricing.global_batch))
     return overlapped_s(time_s, forward_s / layout.chunks, min(1, contention_of(pricing, call.group) + in_fill))
+
+
+def fill_share(shape: Shape) -> float:
+    """Of the sends, those in the fill and the drain, when a rank has nothing else to run."""
+    return shape.stages / (shape.stages + shape.micro_batches * shape.rounds)
 
 
 def bookkeeping_s(pricing: Pricing) -> float:

@@ -79,6 +79,17 @@ class Bottleneck:
         sizes = [range(size.start, min(size.stop, size.start + more[c % pp])) for c, size in enumerate(self.sizes)]
         return tightened(sizes, len(self.chain.blocks))
 
+    def blocks(self, least: Least) -> list[int]:
+        """A split that follows the ladders. Ranks fill their chunks in the same order, which keeps the rounds even."""
+        pp, blocks = self.surrogate.layout.pp, [size.start for size in self.sizes]
+        rungs = sorted((load_s, -rank) for rank, ladder in enumerate(least.ladders) for load_s in ladder[1:])
+        block_s = min((ladder[1] - ladder[0] for ladder in least.ladders if ladder[1:]), default=0) or 1
+        ends = {chunk: round(self.around[chunk].load_s / block_s) for chunk in (0, len(blocks) - 1)}
+        for _, rank in rungs[: len(self.chain.blocks) - sum(blocks)]:
+            open_chunks = (c for c in range(-rank, len(blocks), pp) if blocks[c] + 1 in self.sizes[c])
+            blocks[min(open_chunks, key=lambda chunk: (blocks[chunk] + ends.get(chunk, 0), -chunk))] += 1
+        return blocks
+
     def _sums_s(self, scheme: Scheme) -> tuple[float, float]:
         """The mean load and the fill, with every block on the rank that suits it best."""
         surrogate = self.surrogate

@@ -91,27 +91,24 @@ class Candidate:
                     break
 
     def quick(self, ceiling_s: float) -> Solution | None:
-        """The best with balanced blocks, or with the only blocks that there can be. It needs no solver."""
+        """The better of the balanced split and the one that the bound suggests. It needs no solver."""
         best = None
         for least, bottleneck, scheme in self.options:
-            surrogate, layout = bottleneck.surrogate, bottleneck.surrogate.layout
             if least.step_s >= min(ceiling_s, best.step_s if best else inf):
                 break
-            only = [size.start for size in bottleneck.sizes] if _settled(bottleneck.sizes) else None
-            if not (blocks := only or cuts.balanced(bottleneck.sizes, len(self.chain.blocks), layout)):
-                continue
-            interleaved = layout.virtual_stages > 1 and len(scheme.options) > 1
-            for each in [scheme._replace(options=(s,)) for s in scheme.options] if interleaved else [scheme]:
-                found = _with_blocks(Patterns(surrogate, self.chain, each), blocks)
-                if found and (best is None or found.step_s < best.step_s):
-                    best = found._replace(setting=found.setting._replace(scheme=scheme))
+            patterns = Patterns(bottleneck.surrogate, self.chain, scheme)
+            even = cuts.balanced(bottleneck.sizes, len(self.chain.blocks), bottleneck.surrogate.layout)
+            for blocks in dict.fromkeys(filter(None, (even, tuple(bottleneck.blocks(least))))):
+                found = _with_blocks(patterns, blocks)
+                if found and (best is None or found.step_s < best.step_s * (1 - 1e-9)):
+                    best = found
         return best
 
     def evened(self, solution: Solution) -> Solution:
         """Many splits share one slowest stage. Of those, this looks for the most even."""
         surrogate, scheme = solution.setting[:2]
         sizes = next(each.sizes for _, each, _ in self.options if each.surrogate is surrogate)
-        if choices(self.space.fix, "split") or (surrogate.layout.virtual_stages > 1 and len(scheme.options) > 1):
+        if choices(self.space.fix, "split"):
             return solution
         patterns, refused = Patterns(surrogate, self.chain, scheme), set()
         for _ in range(EVENING_MOVES):
@@ -172,14 +169,22 @@ class Candidate:
 
 
 def _with_blocks(patterns: Patterns, blocks: Sequence[int]) -> Solution | None:
-    """Each chunk takes its first pattern, which is its only one unless the pipeline is interleaved and mixes freely."""
+    """Each chunk starts with its quickest pattern. While a rank does not fit, its chunks in turn take their next."""
     surrogate, rows = patterns.surrogate, patterns.within(cuts.fixed(blocks))
     if not all(rows):
         return None
-    items, pp = [row[0].item for row in rows], surrogate.layout.pp
-    if not all(surrogate.fits(rank, items[rank::pp]) for rank in range(pp)):
-        return None
-    return Solution(surrogate.step_s(items), Setting(surrogate, patterns.scheme, rows, 0), [row[0] for row in rows])
+    pp, taken = surrogate.layout.pp, [0] * len(rows)
+    for rank in range(pp):
+        chunks = range(rank, len(rows), pp)
+        moves = (chunk for step in range(1, max(map(len, rows))) for chunk in chunks if step < len(rows[chunk]))
+        while not surrogate.fits(rank, [rows[chunk][taken[chunk]].item for chunk in chunks]):
+            if (chunk := next(moves, None)) is None:
+                return None
+            taken[chunk] += 1
+    chosen = [row[index] for row, index in zip(rows, taken, strict=True)]
+    return Solution(
+        surrogate.step_s([each.item for each in chosen]), Setting(surrogate, patterns.scheme, rows, 0), chosen
+    )
 
 
 def _settled(sizes: Sizes) -> bool:

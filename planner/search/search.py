@@ -14,7 +14,6 @@ from planner.cost.pricing import Pricing
 from planner.cost.step import Step, price
 from planner.plan.layout import DEFAULT_RANK_ORDER
 from planner.search.candidate import Candidate
-from planner.search.cuts import Chain
 from planner.search.ilp import Solution
 from planner.search.space import Draft, Keys, Space
 from planner.search.tree import Known, Node, Tree
@@ -75,7 +74,7 @@ class Searcher:
     def __init__(self, pricing: Pricing, target: Target, fix: Keys | None = None, *, wide: bool = False) -> None:
         self.pricing, self.target = pricing, target
         self.space = Space(pricing, target, dict(pricing.job.fix) if fix is None else fix, wide=wide)
-        self.known, self.chain = Known(self.space), Chain(pricing)
+        self.known = Known(self.space)
 
     def search(self, goal: Goal, visit: Callable[[Step], None] | None = None) -> Outcome:
         """`visit` sees every layout that is priced."""
@@ -83,7 +82,9 @@ class Searcher:
 
     def candidate(self, draft: Draft, goal: Goal) -> Candidate:
         key = ("candidate", goal.margin, goal.uniform, *sorted(draft.keys.items()))
-        return self.known.once(key, lambda: Candidate(self.space, self.chain, draft, goal.margin, uniform=goal.uniform))
+        return self.known.once(
+            key, lambda: Candidate(self.space, self.known.chain, draft, goal.margin, uniform=goal.uniform)
+        )
 
 
 def mesh_of(keys: Keys) -> tuple[int, ...]:
@@ -120,7 +121,10 @@ class _Search:
         while self.heap:
             _, _, bound_s, draft, action, in_tree = heappop(self.heap)
             found = len(self.best) >= self.goal.meshes
-            tired = self.candidates >= (self.effort.candidates if found else HOPELESS) and in_tree
+            tired = (
+                self.candidates >= (self.effort.candidates * (1 if found else 3) if self._may_stop else HOPELESS)
+                and in_tree
+            )
             if (
                 tired
                 or (found and self.priced >= self.effort.priced + self.goal.meshes - 1)
@@ -131,6 +135,11 @@ class _Search:
                 action()
         steps = [step for _, step in sorted(self.best.values(), key=lambda each: each[0])]
         return Outcome(steps, self.surrogate_s, self.bound_s, self.bounded, self.solved)
+
+    @property
+    def _may_stop(self) -> bool:
+        """Only a search that has nothing to show, and nothing to beat, goes on past its budget."""
+        return bool(self.best) or self.goal.ceiling_s < inf
 
     def _wanted_s(self, keys: Keys) -> float:
         """What a layout with these keys must beat."""
@@ -176,7 +185,7 @@ class _Search:
         if candidate.settled:
             bound_s = min(best.step_s, wanted_s) if best else wanted_s
         elif best is None or bound_s < best.step_s * (1 - self.effort.gap / 2):
-            if self.solved < (self.effort.solves if self.best else HOPELESS // 50):
+            if self.solved < (self.effort.solves if self._may_stop else HOPELESS // 50):
                 self.solved += 1
                 better, proved_s = candidate.solve(wanted_s, self.effort.gap / 4, self.effort.solver_s, best)
                 bound_s = max(bound_s, proved_s)

@@ -149,7 +149,10 @@ class Space:
         inner = keys["tp"] * keys["cp"]
         orders = self.named("rank_order", "pp" * (keys["pp"] == 1))
         reorders = self.tiers or 2 * inner <= self.cluster.domain_devices < self.cluster.devices
-        if len(orders) > 1 and (keys["dp"] == 1 or not reorders):
+        unlike = (
+            bool(self.cluster.groups) and len(self.cluster.device_kinds) > 1
+        )  # every stage would wait for the slowest device
+        if len(orders) > 1 and (keys["dp"] == 1 or unlike or not reorders):
             orders = [DEFAULT_RANK_ORDER]
         options = {"shard_size": self._shard_sizes(keys), "local_weights": self.named("local_weights")}
         for placed in self.each(draft, rank_order=orders, **options):

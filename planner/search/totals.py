@@ -36,6 +36,7 @@ class PassTotals(NamedTuple):
     forward_host_s: float
     backward_host_s: float
     block_s: float  # of the quickest of the common blocks, as are the other figures of one block
+    slow_block_s: float  # the same on the slowest device
     head_s: float
     stalled_s: float  # the time less what a zero-bubble schedule takes out of the fill and the drain
     held_bytes: float  # by the blocks
@@ -101,8 +102,16 @@ class Totals:
             layout = Layout(dp=dp, pp=pp, zero=zero, **shape | _ANY_ALGORITHM)
             sites = _distinct(pricing.sites(layout))
             tables = [tuple(self._passes(site, layout, each) for each in RECOMPUTES) for site, _ in sites]
-            self._passing[key] = tables[0] if len(tables) == 1 else _shared(tables, [n / pp for _, n in sites])
+            self._passing[key] = tables[0] if len(tables) == 1 else _shared(tables, sites)
         return self._passing[key]
+
+    def slow_stages(self, keys: Keys) -> int:
+        """On mixed hardware, the stages with the slowest device; 0 if all have it."""
+        if len(self.pricing.cluster.device_kinds) == 1:
+            return 0
+        sites = self.pricing.sites(Layout(dp=self.pricing.cluster.devices // keys["pp"], pp=keys["pp"]))
+        speeds = [site.device.fp16_tflops for site in sites]
+        return speeds.count(min(speeds)) % len(speeds)
 
     def _passes(self, site: Site, layout: Layout, recompute: Recompute) -> PassTotals:
         time_s = forward_s = backward_s = forward_host_s = backward_host_s = head_s = deferrable_s = 0.0
@@ -128,7 +137,7 @@ class Totals:
                 end_bytes += count * passes.held_bytes
                 head_s += count * unit_s * (unit.role == "head")
         return PassTotals(
-            time_s, forward_s, backward_s, forward_host_s, backward_host_s, block_s, head_s,
+            time_s, forward_s, backward_s, forward_host_s, backward_host_s, block_s, block_s, head_s,
             max(0, time_s - 2 * deferrable_s), held_bytes, end_bytes, block_held_bytes, block_working_bytes, working_bytes,
         )  # fmt: skip
 
@@ -184,9 +193,12 @@ def _distinct(sites: Sequence[Site]) -> list[tuple[Site, int]]:
     return [(site, counts[key]) for key, site in {id(site): site for site in sites}.items()]
 
 
-def _shared(tables: Sequence[Passing], shares: Sequence[float]) -> Passing:
+def _shared(tables: Sequence[Passing], sites: Sequence[tuple[Site, int]]) -> Passing:
+    stages, slowest = sum(count for _, count in sites), min(site.device.fp16_tflops for site, _ in sites)
     rows = []
     for index, fastest in enumerate(floor(tables)):
-        pace = sum(share * fastest.time_s / table[index].time_s for share, table in zip(shares, tables, strict=True))
-        rows.append(fastest._replace(time_s=fastest.time_s / pace))
+        each = [(table[index], site, count) for table, (site, count) in zip(tables, sites, strict=True)]
+        pace = sum(count / stages * fastest.time_s / row.time_s for row, _, count in each)
+        slow_s = min(row.block_s for row, site, _ in each if site.device.fp16_tflops == slowest)
+        rows.append(fastest._replace(time_s=fastest.time_s / pace, slow_block_s=slow_s))
     return tuple(rows)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from math import inf
 from typing import Any, NamedTuple, TypeVar
@@ -10,9 +11,11 @@ from typing import Any, NamedTuple, TypeVar
 from planner.cost import memory
 from planner.cost.layers import overlapped_s
 from planner.cost.schedule import Shape
-from planner.cost.sends import bookkeeping_s, send_call
+from planner.cost.sends import bookkeeping_s, fill_share, send_call
 from planner.plan.layout import Layout
-from planner.search.bounds import Flow, Frame, Pipeline, bound_s, flow_of, in_flight_of
+from planner.plan.split import balanced_blocks
+from planner.search.bounds import Flow, Frame, Pipeline, bound_s, flow_of
+from planner.search.cuts import Chain
 from planner.search.space import Draft, Keys, Space
 from planner.search.strategies import schemes_of
 from planner.search.totals import Passing, Sharding, Totals, floor, scaled
@@ -39,7 +42,7 @@ class Known:
     """What the searches over one space have in common."""
 
     def __init__(self, space: Space) -> None:
-        self.space, self.totals = space, Totals(space.pricing)
+        self.space, self.totals, self.chain = space, Totals(space.pricing), Chain(space.pricing)
         self._memo: dict[tuple[object, ...], Any] = {}
 
     def once(self, key: tuple[object, ...], compute: Callable[[], T]) -> T:
@@ -91,6 +94,19 @@ class Known:
 
         return self.once(("flow", draft.keys["pp"], self.micro_batches(draft.keys)), compute)
 
+    def fewest_blocks(self, layout: Layout, rounds: int, *, uniform: bool) -> tuple[int, int]:
+        """Of the common blocks, on any inner rank and on any rank at all."""
+
+        def compute() -> tuple[int, int]:
+            blocks, pp = len(self.chain.blocks), layout.pp
+            sizes = self.chain.sizes(self.space.target, replace(layout, virtual_stages=rounds))
+            fewest = balanced_blocks(blocks, pp, rounds) if uniform else [size.start for size in sizes]
+            rare = blocks - sum(self.totals.common.values())
+            ranks = [0 if "split" in self.space.fix else max(0, sum(fewest[rank::pp]) - rare) for rank in range(pp)]
+            return min(ranks[1:-1], default=0), min(ranks)
+
+        return self.once(("fewest", layout.pp, rounds, layout.rank_order, uniform), compute)
+
     def micro_batches(self, keys: Keys) -> int:
         return int(self.space.pricing.global_batch // (keys["dp"] * keys["micro_batch"]))
 
@@ -101,8 +117,7 @@ class Tree:
     def __init__(self, known: Known, margin: float, *, uniform: bool) -> None:
         self.known, self.space, self.pricing = known, known.space, known.space.pricing
         self.margin, self.uniform = margin, uniform
-        speeds = [device.fp16_tflops for device in self.pricing.cluster.device_kinds]
-        self._unlike = max(speeds) / min(speeds)  # the tables have the fastest device's passes
+        self._devices = self.pricing.cluster.device_kinds
         self._rooms_bytes: dict[int, list[float]] = {}
         self.straggling = self.pricing.straggling(Layout(dp=self.pricing.cluster.devices))
 
@@ -162,7 +177,8 @@ class Tree:
         schemes = list(schemes_of(self.space, kind, uniform=self.uniform)) if shardings else []
         if not schemes:
             return None
-        strategies = [each for scheme in schemes for each in (*scheme.options, scheme.leading) if each]
+        mixed = [each for s in schemes if s.leading or len(s.options) > 1 for each in (*s.options, s.leading) if each]
+        strategies = {scheme.options[0]: False for scheme in schemes} | dict.fromkeys(mixed, True)
         frame = Frame(
             sum(self.known.totals.common.values()),
             self._rooms_bytes[pp],
@@ -170,8 +186,9 @@ class Tree:
             self.straggling,
             bookkeeping_s(pricing),
             pricing.constants.step_s * pricing.cluster.calibration.host_scale,
-            tuple(dict.fromkeys(strategies)),
-            any(scheme.leading or len(scheme.options) > 1 for scheme in schemes),
+            1e9 * max(device.host_gb_s for device in self._devices),
+            tuple(strategies.items()),
+            self.known.totals.slow_stages(kind.keys) if len(self._devices) > 1 else 0,
         )
         least = floor([table for _, table in shardings])
         return Branch(frame, shardings, (least[0], least[1]))
@@ -200,23 +217,32 @@ class Tree:
             yield Node(least_s, draft, partial(self._schedules, draft, branch.frame, table, sharding))
 
     def _schedules(self, parent: Draft, frame: Frame, table: Passing, sharding: Sharding) -> Iterator[Node]:
-        count = self.known.micro_batches(parent.keys)
-        pricing, layout = self.pricing, Layout(**parent.keys)
-        pp, elements = (
-            layout.pp,
-            min(unit.body.output.at(pricing.seq_len) for unit in pricing.unit_counts if unit.role != "head"),
-        )
-        links = {link: hop for hop, link in enumerate(pricing.placement.sends(layout))}
-        links_s = {link: send_call(pricing, layout, hop, elements).time_s for link, hop in links.items()}
-        hops_s = [links_s[link] * pricing.constants.send_slowdown for link in pricing.placement.sends(layout)]
+        count, layout = self.known.micro_batches(parent.keys), Layout(**parent.keys)
+        hops_s = self._hops_s(layout) if layout.pp > 1 else []
         for keys, flow in self.known.schedules(parent):
-            rounds = keys["virtual_stages"]
-            send_s = (rounds * sum(hops_s) - hops_s[-1]) / (rounds * pp)
-            if rounds > 1 and pricing.software.overlap_sends:
-                send_s = overlapped_s(send_s, table[0].forward_s / (rounds * pp) * self._unlike, 0)
-            pipeline = Pipeline(send_s, in_flight_of(Shape(keys["schedule"], pp, rounds, count)))
+            shape = Shape(keys["schedule"], layout.pp, keys["virtual_stages"], count)
+            pipeline = self._pipeline(shape, layout, hops_s, table, frame) if hops_s else None
             least_s = bound_s(frame, count, table, sharding, flow, pipeline)
             yield Node(least_s, Draft(parent.keys | keys, parent.rules), None)
+
+    def _hops_s(self, layout: Layout) -> list[float]:
+        """A send from each stage to the next."""
+        pricing, links = self.pricing, self.pricing.placement.sends(layout)
+        hops = {link: hop for hop, link in enumerate(links)}
+        times_s = {
+            link: send_call(pricing, layout, hop, self.known.chain.least_cut).time_s for link, hop in hops.items()
+        }
+        return [times_s[link] * pricing.constants.send_slowdown for link in links]
+
+    def _pipeline(self, shape: Shape, layout: Layout, hops_s: list[float], table: Passing, frame: Frame) -> Pipeline:
+        pp, rounds = shape.stages, shape.rounds
+        if rounds > 1 and self.pricing.software.overlap_sends:
+            cover_s = table[0].forward_s / (rounds * pp) * table[0].slow_block_s / table[0].block_s
+            waits_s = {hop_s: overlapped_s(hop_s, cover_s, fill_share(shape)) for hop_s in set(hops_s)}
+            hops_s = [waits_s[hop_s] for hop_s in hops_s]
+        fewest = self.known.fewest_blocks(layout, rounds, uniform=self.uniform)
+        mean_s = 2 * (rounds * sum(hops_s) - hops_s[-1]) / pp
+        return Pipeline(shape, mean_s, rounds * max(hops_s[:-1]), *fewest)
 
 
 _BUFFERED = ("overlap_tp", "overlap_experts", "dispatcher")  # these take memory outside the layers

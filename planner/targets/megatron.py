@@ -179,14 +179,14 @@ def _expert_overlap_has_a_partner(case: Case) -> str | None:
     layout, job = case.layout, case.job
     if not layout.overlap_experts:
         return None
-    if layout.ep == 1 or (layout.pp > 1 and layout.virtual_stages == 1):
+    if shares_one_queue(case):
+        need = "several CUDA queues, where tp and cp before Blackwell need exactly one"
+    elif layout.ep == 1 or (layout.pp > 1 and layout.virtual_stages == 1):
         need = "ep above 1, and an interleaved schedule if there is a pipeline"
     elif layout.recompute in ("full", "mixed") or layout.recompute_layers or layout.offload == "activations":
         need = "recompute=none or selective, and activations on the device"
     elif job.precision == "fp32" or job.mtp_layers > (layout.pp > 1):
         need = "16-bit weights, and no multi-token prediction but one layer in a pipeline"
-    elif shares_one_queue(case):
-        need = "several CUDA queues, where tp and cp before Blackwell need exactly one"
     else:
         return None
     return f"overlap_experts needs {need}. Use overlap_experts=false."
