@@ -3,7 +3,7 @@
     python benchmarks/calibration.py FOLDER
 
 FOLDER holds measured runs as *.jsonl. A sweep is a `group` with at least five timed runs; the three are drawn at
-random with a fixed seed. Exits 1 if the error is over the floor.
+random, once for each of a few fixed seeds. Exits 1 if the error is over the floor.
 """
 
 import random
@@ -16,7 +16,7 @@ from planner.workflows.calibrate import TimedRun, fitted_scales
 from planner.workflows.runs import read_rows, run_of
 
 FLOOR = 0.05  # median error after calibration, as the mean over sources
-FITTED, FEWEST = 3, 5
+FITTED, FEWEST, SEEDS = 3, 5, (10, 11, 12)
 
 
 def sweeps_in(path):
@@ -27,18 +27,18 @@ def sweeps_in(path):
     return [runs for runs in sweeps.values() if len(runs) >= FEWEST]
 
 
-def errors(runs):
-    runs = random.Random(0).sample(runs, len(runs))
+def errors(runs, seed):
+    runs = random.Random(seed).sample(runs, len(runs))
     scales = fitted_scales(Calibration(), [], runs[:FITTED])
     return [[abs(run.ratios(each)[0] - 1) for each in (Calibration(), scales)] for run in runs[FITTED:]]
 
 
 def main():
-    print(f"{'source':22} sweeps  runs  before   after")
+    print(f"{'source':22} sweeps tests  before   after")
     medians, pooled = [], []
     for path in sorted(Path(sys.argv[1]).glob("*.jsonl")):
         if sweeps := sweeps_in(path):
-            pooled += (pairs := [pair for runs in sweeps for pair in errors(runs)])
+            pooled += (pairs := [pair for runs in sweeps for seed in SEEDS for pair in errors(runs, seed)])
             medians.append([median(column) for column in zip(*pairs, strict=True)])
             print(f"{path.stem:22} {len(sweeps):6} {len(pairs):5}", *(f"{value:7.1%}" for value in medians[-1]))
     print(

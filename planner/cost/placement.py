@@ -112,11 +112,14 @@ def _intra_link(cluster: Cluster, node: _Node, local: int, stride: int) -> tuple
     return rate * min(1.0, max(1, local - 1) / max(1, installed - 1)), kind  # a link of its own to each peer
 
 
+def _nearest_nics(cluster: Cluster, node: _Node, devices: int) -> float:
+    per_device = node.nics / cluster.installed
+    return max(devices * per_device, math.ceil(min(devices, cluster.devices_per_node) * per_device))
+
+
 def _nic_bytes_s(cluster: Cluster, node: _Node, devices: int) -> float:
     """What so many devices of one NVLink domain can send, through the NICs nearest them."""
-    per_device = node.nics / cluster.installed
-    nearest = max(devices * per_device, math.ceil(min(devices, cluster.devices_per_node) * per_device))
-    return min(nearest * node.nic_bytes_s, devices * node.device.host_gb_s * 1e9)
+    return min(_nearest_nics(cluster, node, devices) * node.nic_bytes_s, devices * node.device.host_gb_s * 1e9)
 
 
 def _tier(cluster: Cluster, level: Level, cut: Cut, nics: float) -> Tier:
@@ -155,7 +158,7 @@ def _across(
 
     slowest = min(kinds, key=share)
     loads = ((cut.pairs, senders), (cut.fewest * (inside.ranks - cut.fewest), cut.fewest))
-    nics = share(slowest) / slowest.nic_bytes_s
+    nics = min(_nearest_nics(cluster, slowest, senders) / cut.crossing, _nearest_nics(cluster, slowest, cut.fewest))
     return inside._replace(
         nodes=cut.blocks,
         fabric=cluster.fabric,

@@ -32,8 +32,8 @@ from planner.workflows.runs import Run, run_of
 LINK_SPREADS = {
     "intra_node_scale": 0.3, "intra_node_latency_scale": 0.5, "network_scale": 0.5, "network_latency_scale": 0.5,
 }  # fmt: skip
-RUN_SPREADS = {"compute_scale": 0.15, "host_scale": 0.4, "intra_node_scale": 0.2, "network_scale": 0.4}
-SWEEP_NOISE, RUN_NOISE = 0.05, 0.02
+RUN_SPREADS = {"compute_scale": 0.15, "host_scale": 0.2, "intra_node_scale": 0.1, "network_scale": 0.2}
+SWEEP_NOISE, RUN_NOISE = 0.05, 0.03
 LARGE_BYTES = 2**24  # from here on a time says more about bandwidth than about latency
 SUSPECT = 1.5  # a link that is so many times slower or faster than its specification gets a warning
 MOST_RUNS = 40  # more add little to four scales, and each is priced dozens of times

@@ -1,7 +1,7 @@
 """Expected figures are published measurements, or the algorithms' textbook costs."""
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from planner.cluster.load import builtin_clusters, load_cluster
@@ -141,6 +141,7 @@ def test_time_grows_with_size_and_respects_its_lower_bound(case, size):
 
 
 @given(cases, st.integers(1, 2**36), st.sampled_from([25, 100, 200]))
+@example(("aws-g4dn", 2, "all_reduce"), 2**30, 400)  # NICs that outrun PCIe
 def test_faster_nics_are_never_slower(case, size, gbps):
     name, nodes, op = case
     slow, fast = (collective_s(span(name, nodes=nodes, nic_gbps=each), op, size) for each in (gbps, 2 * gbps))
