@@ -52,7 +52,7 @@ def _is_small(tensor: Tensor) -> bool:
     return tensor.numel() <= (MAX_KNOWN_FLOATS if tensor.is_floating_point() else MAX_KNOWN_INTEGERS)
 
 
-class KnownValues(TorchDispatchMode):
+class KnownValues(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Computes small tensors for real beside their fakes, so that code may branch on token ids and index by masks.
 
     A router's choice depends on weights, so it is taken to be balanced.

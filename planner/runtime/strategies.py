@@ -58,10 +58,14 @@ def recompute(block: nn.Module, kind: Recompute) -> None:
     """Selective recomputation keeps the outputs of matmuls, of attention and of the sums over tensor ranks."""
     if kind == "none":
         return
-    kept = [getattr(torch.ops.aten, name).default for name in _KEPT] + [torch.ops._c10d_functional.all_reduce.default]
-    options: dict[str, Any] = (
-        {"context_fn": partial(create_selective_checkpoint_contexts, kept)} if kind == "selective" else {}
-    )
+    options: dict[str, Any] = {}
+    if kind == "selective":  # a kept output must not be changed in place, as by ReLU(inplace=True) or experts' biases
+        for module in (each for each in block.modules() if vars(each).get("inplace")):
+            vars(module)["inplace"] = False
+        biased = any(name.endswith("proj_bias") for name, _ in block.named_parameters())
+        kept = [getattr(torch.ops.aten, name).default for name in _KEPT if not (biased and name == "_grouped_mm")]
+        kept.append(torch.ops._c10d_functional.all_reduce.default)
+        options["context_fn"] = partial(create_selective_checkpoint_contexts, kept)
     block.forward = partial(checkpoint, block.forward, use_reentrant=False, **options)
 
 

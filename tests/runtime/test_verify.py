@@ -56,6 +56,7 @@ def test_a_layout_trains_as_one_process_does(cli, plan_file, ranks, fix, ops):
     [
         ({"tie_word_embeddings": True}, 4, "pp=2,zero=3", f"{SHARDED} send_recv all_reduce"),
         ({"model_type": "qwen3", "head_dim": 16}, 2, "tp=2", "all_reduce"),
+        ({"model_type": "gpt_oss", "num_local_experts": 4, "head_dim": 16}, 2, "zero=3,recompute=selective", SHARDED),
         ({"model_type": "bert"}, 2, "tp=2", "all_reduce"),
         ({"model_type": "mixtral", "num_local_experts": 3}, 2, "zero=3", SHARDED),
     ],
