@@ -16,6 +16,7 @@ CHECKS = Path("tests/trainers")
 TORCH = "torch==2.13.0"
 HUGGING_FACE = ("accelerate==1.16.0", "transformers==5.27.1", "peft")
 QUICK_AND_OFFLINE = {"TORCHDYNAMO_DISABLE": "1", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+QUICK_AND_OFFLINE |= {"PYTHONDONTWRITEBYTECODE": ""}  # the packages are installed uncompiled
 # What each trainer needs, and how many seeded plans it checks. `nox -- 200` checks 200 each.
 TRAINERS = {
     "megatron": (("megatron-core==0.16.1", "einops", "triton"), 60),

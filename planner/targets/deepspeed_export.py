@@ -15,7 +15,7 @@ CONFIG_FILE = "ds_config.json"
 OPTIMIZERS = {  # planned.py adds the learning rate
     "adamw": {"type": "AdamW", "params": {"torch_adam": True, "fused": True}},
     "sgd": {"type": "SGD", "params": {"momentum": 0.9}},
-    "muon": {"type": "Muon", "params": {}},
+    "muon": {"type": "Muon", "params": {"torch_adam": True}},  # for the weights that are not matrices
 }
 SPLIT_PREFIX = "blocks:"  # a partition method of our own, which the exported PipelineModule reads
 
