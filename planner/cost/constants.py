@@ -35,6 +35,7 @@ class Constants:
     wrapped_launch_s: float  # the same through a trainer's own autograd functions, written in Python
     dtensor_launch_s: float  # added by DTensor's dispatch
     collective_launch_s: float  # to issue one collective
+    host_link: float  # share of the link to the host that copies reach while all of a node's devices use it
     micro_batch_s: float  # per pass of a chunk: the engine's bookkeeping and its waits for the device
     step_s: float  # per step: the loss's and the gradient norm's reductions, logging
     # Communication beside compute

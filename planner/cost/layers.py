@@ -85,7 +85,7 @@ def layer_cost(pricing: Pricing, unit: Unit, site: Site, layout: Layout, strateg
 
     host_held_bytes = held_bytes if strategy.offload else 0.0
     held_bytes, working_bytes = held_bytes - host_held_bytes, working_bytes + 2 * host_held_bytes
-    host_link = site.device.host_gb_s * 1e9
+    host_link = site.device.host_gb_s * 1e9 * pricing.constants.host_link
     out_s = max(0, (host_held_bytes + shards.forward_host_bytes) / host_link - passes.forward_s)
     back_s = max(0, (host_held_bytes + shards.backward_host_bytes) / host_link - passes.backward_s)
 

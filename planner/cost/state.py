@@ -104,7 +104,7 @@ def state_of(
     if layout.offload in ("optimizer", "parameters"):
         host, optimizer = owned * (moment_bytes + 8), 0
         gradients = 0 if reduces_each_pass(software, layout) else gradients
-        copied_s = owned * (reduced_bytes + element_bytes) / (kernels.device.host_gb_s * 1e9)
+        copied_s = owned * (reduced_bytes + element_bytes) / (kernels.device.host_gb_s * 1e9 * kernels.constants.host_link)
         update_s = copied_s + owned * per_host * HOST_UPDATE_S
         if layout.offload == "parameters" and each_pass:
             host, weights = host + (whole_bytes if software.sharding == "zero" else counts.frozen_bytes) / shards, 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from heapq import heappop, heappush
 from itertools import count
 from math import inf
@@ -19,7 +20,9 @@ from planner.search.space import Draft, Keys, Space
 from planner.search.tree import Known, Node, Tree
 from planner.targets.target import Target
 
-SIMPLER = 0.0005  # of the step: what each further technique must gain to be worth its trouble
+SIMPLER = 0.001  # of the step: what each further technique must gain to be worth its trouble
+OFFLOAD_TECHNIQUES = 10  # offload counts as so many, since no measured run has it
+SURROGATE_ERROR = 0.01  # a solution is priced if it could win when the surrogate is this much too high
 MESH_KEYS = ("dp", "tp", "pp", "cp", "ep")
 
 
@@ -30,14 +33,15 @@ class Effort(NamedTuple):
     candidates: int  # leaves that get a bound of their own
     priced: int
     solves: int
+    worth_solving: float  # the share by which the greedy split must miss its bound
     solver_s: float  # for each, in CP-SAT's deterministic seconds
 
 
-THOROUGH = Effort(gap=0.004, candidates=400, priced=30, solves=10, solver_s=0.1)
-FAIR = Effort(gap=0.004, candidates=150, priced=15, solves=4, solver_s=0.1)  # for the baselines
-ROUGH = Effort(gap=0.03, candidates=50, priced=5, solves=1, solver_s=0.05)  # for the runners-up
-ANY_FIT = Effort(gap=0.5, candidates=0, priced=0, solves=0, solver_s=0.05)
-EXACT = Effort(gap=0, candidates=10**9, priced=10**9, solves=10**9, solver_s=60)
+THOROUGH = Effort(gap=0.004, candidates=400, priced=30, solves=6, worth_solving=0.003, solver_s=0.04)
+FAIR = Effort(gap=0.004, candidates=150, priced=15, solves=2, worth_solving=0.005, solver_s=0.03)  # for the baselines
+ROUGH = Effort(gap=0.03, candidates=50, priced=6, solves=1, worth_solving=0.06, solver_s=0.02)  # for the runners-up
+ANY_FIT = Effort(gap=0.5, candidates=0, priced=0, solves=0, worth_solving=0.9, solver_s=0.05)
+EXACT = Effort(gap=0, candidates=10**9, priced=10**9, solves=10**9, worth_solving=0, solver_s=60)
 HOPELESS = 3000  # leaves after which a search that has found nothing gives up
 
 
@@ -93,14 +97,14 @@ def mesh_of(keys: Keys) -> tuple[int, ...]:
 
 def handicap(keys: Keys) -> float:
     """Breaks near ties in favour of the simpler layout."""
-    get = keys.get
-    techniques = (
-        get("tp", 1) > 1, get("pp", 1) > 1, get("cp", 1) > 1, get("virtual_stages", 1) > 1,
-        get("offload", "none") != "none", get("rank_order", DEFAULT_RANK_ORDER) != DEFAULT_RANK_ORDER,
-        get("zero", 0) > 0 and get("dp") == get("cp") == 1,
-        "shard_size" in keys and keys["zero"] > 0 and keys["shard_size"] < keys["dp"] * keys["cp"],
-    )  # fmt: skip
-    return 1 + SIMPLER * sum(techniques)
+    if "zero" not in keys:
+        return 1
+    replicas, techniques = keys["dp"] * keys["cp"], (keys["tp"] > 1) + (keys["pp"] > 1) + (keys["cp"] > 1)
+    techniques += (keys["zero"] > 0 and replicas == 1) + OFFLOAD_TECHNIQUES * (keys["offload"] != "none")
+    if "shard_size" in keys:
+        techniques += (keys["rank_order"] != DEFAULT_RANK_ORDER) + (keys.get("virtual_stages", 1) > 1)
+        techniques += (keys["zero"] > 0 and keys["shard_size"] < replicas) + (keys["dispatcher"] == "deepep")
+    return float(1 + SIMPLER * techniques)
 
 
 class _Search:
@@ -163,7 +167,7 @@ class _Search:
         for node in nodes:
             self.bounded += 1
             if (bound_s := max(least_s, node.bound_s)) < inf:
-                self._push(bound_s, node.draft, lambda n=node, s=bound_s: self._open(n, s), in_tree=True)  # type: ignore[misc]
+                self._push(bound_s, node.draft, partial(self._open, node, bound_s), in_tree=True)
 
     def _open(self, node: Node, bound_s: float) -> None:
         if node.children:
@@ -177,30 +181,28 @@ class _Search:
         candidate = self.searcher.candidate(node.draft, self.goal)
         self.candidates += bool(candidate.options) or not self.best
         if candidate.bound_s < inf:
-            self._push(candidate.bound_s, node.draft, lambda: self._try(candidate, node.draft), in_tree=False)
+            self._push(candidate.bound_s, node.draft, partial(self._try, candidate, node.draft), in_tree=False)
 
     def _try(self, candidate: Candidate, draft: Draft) -> None:
-        wanted_s = self._wanted_s(draft.keys)
-        best, bound_s = candidate.quick(wanted_s), candidate.bound_s
+        wanted_s, effort = self._wanted_s(draft.keys), self.effort
+        found, bound_s = [candidate.quick(wanted_s)], candidate.bound_s
+        quick_s = found[0].step_s if found[0] else inf
+        solves = effort.solves if self._may_stop or self.surrogate_s < inf or found[0] else HOPELESS // 50
         if candidate.settled:
-            bound_s = min(best.step_s, wanted_s) if best else wanted_s
-        elif best is None or bound_s < best.step_s * (1 - self.effort.gap / 2):
-            if self.solved < (self.effort.solves if self._may_stop else HOPELESS // 50):
-                self.solved += 1
-                better, proved_s = candidate.solve(wanted_s, self.effort.gap / 4, self.effort.solver_s, best)
-                bound_s = max(bound_s, proved_s)
-                if better and (best is None or better.step_s < best.step_s * (1 - min(SIMPLER, self.effort.gap))):
-                    self._price(candidate, best, draft)
-                    best = candidate.evened(better)
+            bound_s = min(quick_s, wanted_s)
+        elif bound_s < quick_s * (1 - effort.worth_solving) and self.solved < solves:
+            self.solved += 1
+            solved, proved_s = candidate.solve(wanted_s, effort.gap / 4, effort.solver_s, found[0])
+            bound_s = max(bound_s, proved_s)
+            if solved and solved.step_s < quick_s * (1 - min(SIMPLER, effort.gap)):
+                found.append(candidate.evened(solved))
         self.bound_s = min(self.bound_s, bound_s)
-        self._price(candidate, best, draft)
+        for solution in filter(None, found):
+            self.surrogate_s = min(self.surrogate_s, solution.step_s)
+            action = partial(self._price, candidate, solution)
+            self._push(solution.step_s * (1 - SURROGATE_ERROR), draft, action, in_tree=False)
 
-    def _price(self, candidate: Candidate, solution: Solution | None, draft: Draft) -> None:
-        if solution is None:
-            return
-        self.surrogate_s = min(self.surrogate_s, solution.step_s)
-        if solution.step_s * (1 - self.effort.gap) >= self._wanted_s(draft.keys):
-            return
+    def _price(self, candidate: Candidate, solution: Solution) -> None:
         step = price(self.searcher.pricing, candidate.assignment(solution))
         self.priced += 1
         if self.visit:
@@ -219,4 +221,4 @@ class _Search:
 
 def _hurry(candidates: int, effort: Effort) -> float:
     """As the budget runs out, settle for what has been bounded."""
-    return 0.05 * candidates / max(1, effort.candidates)
+    return 0.03 * min(1, candidates / max(1, effort.candidates))

@@ -186,7 +186,7 @@ class Tree:
             self.straggling,
             bookkeeping_s(pricing),
             pricing.constants.step_s * pricing.cluster.calibration.host_scale,
-            1e9 * max(device.host_gb_s for device in self._devices),
+            1e9 * pricing.constants.host_link * max(device.host_gb_s for device in self._devices),
             tuple(strategies.items()),
             self.known.totals.slow_stages(kind.keys) if len(self._devices) > 1 else 0,
         )
