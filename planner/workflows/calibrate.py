@@ -34,8 +34,10 @@ LINK_SPREADS = {
 }  # fmt: skip
 RUN_SPREADS = {"compute_scale": 0.15, "host_scale": 0.2, "intra_node_scale": 0.1, "network_scale": 0.2}
 SWEEP_NOISE, RUN_NOISE = 0.05, 0.03
+LUCK = 0.2  # a run that beats the model by this much counts double
 LARGE_BYTES = 2**24  # from here on a time says more about bandwidth than about latency
 SUSPECT = 1.5  # a link that is so many times slower or faster than its specification gets a warning
+UNEXPLAINED = 0.2  # a run that is still so far off gets a warning
 MOST_RUNS = 40  # more add little to four scales, and each is priced dozens of times
 
 
@@ -169,6 +171,12 @@ def _add_row(found: Measurements, where: str, cluster: Cluster, row: Mapping[str
     return found.runs.append(TimedRun(where, run, measured.step_time_s, memory_gib))
 
 
+def _run_score(ratio: float) -> float:
+    """A fault can slow a run but never speed it, so a run that beats the model by far is the one to believe."""
+    error = math.log(ratio)
+    return error * (1 + max(0, error) / LUCK) / RUN_NOISE
+
+
 def fitted_scales(start: Calibration, sweeps: Sequence[TimedSweep], runs: Sequence[TimedRun]) -> Calibration:
     """A link that was timed alone keeps that scale; the runs may move only the others."""
     timed = {"network" if each.span.crosses_network else "intra_node" for each in sweeps}
@@ -183,7 +191,7 @@ def fitted_scales(start: Calibration, sweeps: Sequence[TimedSweep], runs: Sequen
     if not (runs := runs[:: math.ceil(len(runs) / MOST_RUNS) or 1]):
         return scales
     rest = {key: spread for key, spread in RUN_SPREADS.items() if key not in links}
-    scales = fit_scales(scales, rest, lambda trial: [math.log(run.ratios(trial)[0]) / RUN_NOISE for run in runs])
+    scales = fit_scales(scales, rest, lambda trial: [_run_score(run.ratios(trial)[0]) for run in runs])
     gaps_gib = [
         run.device_memory_gib - prediction_of(run.under(scales).step()).peak_memory_gib
         for run in runs
@@ -220,6 +228,12 @@ def calibrate(cluster: Cluster, found: Measurements) -> Calibrated:
     fits = [Fit(s.where, "collective", f"{s.sweep.op} on {s.sweep.ranks} ranks", *errors(s)) for s in found.sweeps]
     fits += [Fit(r.where, "run", f"{r.run.model.name} on {r.run.cluster.devices}", *errors(r)) for r in found.runs]
     warnings = found.warnings + [warning for each in found.sweeps if (warning := _link_warning(each))]
+    if odd := [fit for fit in fits if fit.kind == "run" and fit.error_after > UNEXPLAINED]:
+        worst = max(odd, key=lambda fit: fit.error_after)
+        warnings.append(
+            f"{len(odd)} of {len(found.runs)} runs disagree with the rest ({worst.where} is still "
+            f"{worst.error_after:.0%} off), so this fit may predict worse than none. Time them again, or drop them."
+        )
     if not 1 / SUSPECT <= after.compute_scale <= SUSPECT:
         warnings.append(
             f"Kernels were fitted at {after.compute_scale:.2g} times the model's time. Check the runs' device, "

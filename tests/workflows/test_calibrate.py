@@ -83,3 +83,12 @@ def test_a_file_that_cannot_be_used_is_named_with_the_cause(cli, tmp_path, text,
 def test_a_misspelt_framework_is_not_passed_over(cli, tmp_path):
     (path := tmp_path / "runs.csv").write_text("framework," + HEADER + "megatorn,gpt2,1,1024,64,1,1,0.1\n")
     assert "line 2: 'megatorn' is not a known framework" in cli("calibrate", path, "--cluster", "dgx-a100").err
+
+
+def test_a_run_that_a_fault_slowed_is_named_and_not_believed(cli, tmp_path):
+    cluster, runs = load_cluster("dgx-a100"), ((row(2, 2), 1), (row(2, 2, 2), 3), (row(2, 4), 1))
+    seen = [each | {"measured": {"step_time_s": slower * run_of(each, cluster).step().time_s}} for each, slower in runs]
+    (path := tmp_path / "runs.jsonl").write_text("\n".join(map(json.dumps, seen)))
+    run = cli("calibrate", path, "--cluster", "dgx-a100", "--json")
+    assert run.json["calibration"]["compute_scale"] == pytest.approx(1, abs=0.05)
+    assert "runs.jsonl, line 2 is still" in run.err
