@@ -126,6 +126,10 @@ def _prepared(recipe: Recipe, mesh: Mesh) -> tuple[Parallel, Inputs]:
         forget_value(parameter)
     options = _stage_shapes(module, inputs, recipe) if layout.pp > 1 else lambda chunk: {}
     parallel = Parallel(module, recipe, mesh, any_loss, stage_options=options)
+    own = {each for part in parallel.modules for each in part.modules()}
+    for _, block in blocks_of(module, recipe.graph):
+        for parameter in () if block in own else block.parameters():
+            parameter.untyped_storage().resize_(0)  # other stages' blocks never come to the device
     if isinstance(root := parallel._roots[0], DistributedDataParallel):
         root.register_comm_hook(root.process_group, _reduce_bucket)
         root.reducer = _SettledReducer(root.reducer)  # type: ignore[assignment]

@@ -114,6 +114,14 @@ def test_a_large_plan_is_tried_small_and_rehearsed_whole(cli, plan_file):
     assert rehearsal["peak_allocated_gib"] == pytest.approx(rehearsal["predicted_peak_allocated_gib"], rel=0.3)
 
 
+@slow
+def test_a_stage_is_rehearsed_without_the_others_weights(cli, plan_file):
+    plan = plan_file(4, "pp=4,zero=0", "--precision", "fp32", hidden_size=4096, intermediate_size=16384)
+    rehearsal = cli("verify", plan, "--json").json["rehearsal"]
+    block_gib = (3 * 4096 * 16384 + 3 * 4096**2) * 4 / 2**30
+    assert 4 * block_gib < rehearsal["peak_allocated_gib"] < 5 * block_gib  # weights, gradients and two moments
+
+
 def test_a_factorys_plan_is_verified_from_another_folder(cli, plan_file, examples, monkeypatch, tmp_path):
     shutil.copy(examples / "mlp.py", tmp_path)
     monkeypatch.chdir(tmp_path)
