@@ -56,6 +56,8 @@ def _keep_outputs(ops: Sequence[Op], costs: Sequence[OpCost], setting: Setting) 
             matmuls += parts
         scattered = op.split == "row" and setting.shard.sequence_parallel and not op.experts
         kept_bytes += kept * cost.output_bytes / (setting.shard.tp if scattered else 1)
+        if op.split == "row" and setting.shard.tp > 1 and setting.software.dtensor and not scattered:
+            kept_bytes += kept * cost.output_bytes  # before the sum over the ranks, and after it
         shares.append(1 - kept)
     return shares, kept_bytes
 

@@ -89,6 +89,8 @@ def state_of(
         optimizer = moment_bytes * trained / shards
         if layout.zero and not each_pass:
             weights, gradients = weights + whole_bytes, gradients + reduced_bytes * trained
+        elif not layout.zero and layout.pp > 1 and layout.dp > 1:  # FSDP replicates a stage, and keeps its copy
+            weights *= 2
     else:
         weights = whole_bytes / (shards if each_pass else 1) + 2 * counts.fp8 * software.transformer_engine
         weights += whole_bytes / sharing.local.ranks if layout.local_weights else 0

@@ -50,7 +50,7 @@ def schemes_of(space: Space, draft: Draft, *, uniform: bool) -> Iterator[Scheme]
         return
     if 0 not in (choices(space.fix, "offload_layers") or [0]):
         return
-    if target.per_layer == "free" and not uniform and mixes and not counts:
+    if target.per_layer == "free" and not uniform and mixes and not counts and legal("mixed", 1):
         yield Scheme(tuple(Strategy(*each) for each in product(target.offers["recompute"], resharding)))  # type: ignore[arg-type]
         return
     for recompute in filter(legal, named):
