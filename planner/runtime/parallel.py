@@ -181,7 +181,7 @@ class Parallel:
         if job.compile:
             block.compile()
         if self._uses_fsdp:
-            reshard = strategy.reshard and self._layout.pp == 1
+            reshard = (strategy.reshard or not self._layout.zero) and self._layout.pp == 1  # at zero 0, just a copy
             strategies.shard(block, self._mesh.weights, self._gathered_dtype, reshard=reshard, is_root=False)
             if index == job.frozen_layers > 0:  # or FSDP would gather the frozen block before it, for nothing
                 block.set_modules_to_backward_prefetch([block])  # type: ignore[operator]

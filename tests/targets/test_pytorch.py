@@ -15,6 +15,7 @@ import pytest
         ("qwen2.5-7b", "tp=8", "28 query heads"),
         ("t5-small", "pp=2", "one tensor"),
         ("llama-3.2-1b", "pp=2,split=16/0", "without blocks"),
+        ("llama-3.2-1b", "pp=2,schedule=zero-bubble,recompute=full", "zero-bubble"),
         ("llama-3.2-1b", "cp=2,zero=0", "shard_size"),
     ],
 )
