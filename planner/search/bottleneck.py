@@ -25,7 +25,7 @@ class Least(NamedTuple):
     slowest_s: float = inf
     ladders: Sequence[Sequence[float]] = ()  # per rank: its load with the fewest blocks, with one more, and so on
     overflows: bool = False  # the devices are too small, whatever the hosts hold
-    binds: bool = True  # memory keeps a rank from a load that the bound allows
+    spread_s: float = 0  # a weaker bound, which only grows as more blocks recompute
 
 
 class Floor(NamedTuple):
@@ -41,36 +41,27 @@ class Bottleneck:
         self.surrogate, self.chain, self.sizes = surrogate, chain, sizes
         self.windows = starts_of(sizes, len(chain.blocks))
         self._floors: dict[tuple[object, ...], Floor] = {}
-        layout = surrogate.layout
-        self.around = [
-            total(
-                [
-                    (1, surrogate.edge(chunk, chain.least_cut, chain.least_cut)),
-                    *((1, surrogate.item(chunk % layout.pp, u, surrogate.ends)) for u in chain.ends(chunk, len(sizes))),
-                ]
-            )
-            if chunk in (0, len(sizes) - 1)
-            else surrogate.edge(chunk, chain.least_cut, chain.least_cut)
-            for chunk in range(len(sizes))
-        ]
+        self.around = [surrogate.edge(chunk, chain.least_cut, chain.least_cut) for chunk in range(len(sizes))]
+        for chunk in {0, len(sizes) - 1}:
+            rank, ends = chunk % surrogate.layout.pp, chain.ends(chunk, len(sizes))
+            items = (self.around[chunk], *(surrogate.item(rank, unit, surrogate.ends) for unit in ends))
+            self.around[chunk] = total((1, item) for item in items)
 
     def least(self, scheme: Scheme) -> Least:
         pp, sizes = self.surrogate.layout.pp, self.sizes
-        ladders, least_refused_s = [], inf
+        ladders = []
         for rank in range(pp):
-            ladder, refused_s = self._ladder(rank, scheme)
-            if not ladder:
-                return Least(inf, overflows=refused_s < inf)
+            if not (ladder := self._ladder(rank, scheme)):
+                return Least(inf, overflows=ladder is not None)
             ladders.append(ladder)
-            least_refused_s = min(least_refused_s, refused_s)
         spare = len(self.chain.blocks) - sum(size.start for size in sizes)
         rungs = sorted([load_s for ladder in ladders for load_s in ladder[1:]])
         if len(rungs) < spare:
             return Least(inf, overflows=True)
         mean_s, fill_s = self._sums_s(scheme)
         slowest_s = max(mean_s, *(ladder[0] for ladder in ladders), *rungs[max(0, spare - 1) : spare])
-        binds = pp > 1 and (least_refused_s <= slowest_s or self.surrogate.layout.virtual_stages > 1)
-        return Least(slowest_s + fill_s + self.surrogate.constant_s, slowest_s, ladders, False, binds)
+        rest_s = fill_s + self.surrogate.constant_s
+        return Least(slowest_s + rest_s, slowest_s, ladders, spread_s=mean_s + rest_s)
 
     def narrowed(self, least: Least, ceiling_s: float) -> Sizes:
         """Less the sizes with which a rank cannot fit, or the step would take longer than the ceiling."""
@@ -111,8 +102,8 @@ class Bottleneck:
             load_s, fill_s = load_s + leading * more_load_s, fill_s + leading * more_fill_s
         return load_s / surrogate.layout.pp, fill_s
 
-    def _ladder(self, rank: int, scheme: Scheme) -> tuple[list[float], float]:
-        """With the load of the first rung that does not fit the device."""
+    def _ladder(self, rank: int, scheme: Scheme) -> list[float] | None:
+        """Empty if even the fewest blocks overflow the device, and None if they overflow the host."""
         surrogate = self.surrogate
         moment = max(moments(surrogate.shape, rank), key=lambda each: each[::-1])
         load_s = size_bytes = host_bytes = working_bytes = 0.0
@@ -134,8 +125,8 @@ class Bottleneck:
                 sizes_bytes += [each_bytes] * count
                 savings_bytes += [in_flight * saved_bytes] * count
         if host_bytes and host_bytes > surrogate.host_rooms_bytes[rank]:
-            return [], inf
-        ladder, refused_s = [], inf
+            return None
+        ladder = []
         for rung_s, over_bytes, saved_bytes in zip(
             accumulate(sorted(loads_s), initial=load_s),
             accumulate(sorted(sizes_bytes), initial=size_bytes + working_bytes - surrogate.rooms_bytes[rank]),
@@ -143,10 +134,9 @@ class Bottleneck:
             strict=True,
         ):
             if over_bytes > saved_bytes:
-                refused_s = rung_s
                 break
             ladder.append(rung_s + over_bytes * price if over_bytes > 0 else rung_s)
-        return list(accumulate(ladder[::-1], min))[::-1], refused_s
+        return list(accumulate(ladder[::-1], min))[::-1]
 
     def _places(self, rank: int, chunk: int, scheme: Scheme) -> list[tuple[int, int, Floor]]:
         """The chunk's places in stretches: the first place, their number, and the floor of what can lie there."""
@@ -160,10 +150,8 @@ class Bottleneck:
 
     def _floor(self, rank: int, units: tuple[Unit, ...], options: tuple[Strategy, ...]) -> Floor:
         if (known := self._floors.get(key := (id(self.surrogate.sites[rank]), units, options))) is None:
-            items = [
-                Item._make(map(min, *rows, rows[0]))
-                for rows in ([self.surrogate.item(rank, u, s) for u in units] for s in options)
-            ]
+            priced = ([self.surrogate.item(rank, unit, strategy) for unit in units] for strategy in options)
+            items = [Item._make(map(min, rows[0], *rows)) for rows in priced]
             quickest = min(items)
             savings = [(quickest[2] + quickest[3] - each[2] - each[3], each.load_s - quickest.load_s) for each in items]
             savings = [(saved_bytes, more_s) for saved_bytes, more_s in savings if saved_bytes > 0]

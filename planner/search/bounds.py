@@ -147,6 +147,7 @@ def _fluid_s(
     passes_s = busy_s * frame.straggling + reduce_s
     if stages > 1:
         bubble_s = flow.bubble * ((model_s if flow.stalls else passes.stalled_s) + stages * idle_s)
+        bubble_s *= passes.block_s / passes.slow_block_s if micro_batches < 2 * stages else 1
         slowest_s = _slowest_stage_s(frame, passes)
         filled_s = max(busy_s + bubble_s, micro_batches * slowest_s) * frame.straggling
         passes_s = max(passes_s + MEAN_END * bubble_s, filled_s)
@@ -168,7 +169,10 @@ def _scheduled_s(
     )
     deferrable = (1 - passes.stalled_s / passes.time_s) / 2 if shape.schedule == "zero-bubble" else 0
     steady, fill = fill_weights(shape, deferrable)
-    step_s = (steady * max(slowest_s + idle_s, whole_s / shape.stages) + fill * whole_s) * frame.straggling
+    filled_s = fill * whole_s
+    if steady < 2 * fill * shape.stages:  # with so few micro-batches, the faster devices may take more than their share
+        filled_s *= passes.block_s / passes.slow_block_s
+    step_s = (steady * max(slowest_s + idle_s, whole_s / shape.stages) + filled_s) * frame.straggling
     for total_s, other_s in ((shards.step_reduce_s, passes.forward_s), (shards.step_gather_s, passes.backward_s)):
         cover_s = (passes.time_s - other_s) * model_s / passes.time_s / shape.stages  # the first chunk has no more
         overhang_s = max(0, total_s - cover_s) / shape.rounds

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
+from bisect import bisect_left, insort
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from math import inf
 from typing import Any, NamedTuple
 
@@ -36,6 +37,7 @@ class Candidate:
 
     def __init__(self, space: Space, chain: Chain, draft: Draft, margin: float, *, uniform: bool) -> None:
         self.space, self.chain, self.uniform = space, chain, uniform
+        self._later: list[tuple[float, Iterator[Bounded]]] = []  # higher counts, with a bound on them all
         self.options = sorted(self._bounded(draft, margin), key=lambda option: option.least.step_s)
         self.bound_s = self.options[0].least.step_s if self.options else inf
 
@@ -72,37 +74,43 @@ class Candidate:
             if not scheme.leading or scheme.count:
                 yield Bounded(bottleneck.least(scheme), bottleneck, scheme)
                 continue
-            counts = range(1, max(size.stop for size in bottleneck.sizes) - 1)
-            known: dict[int, Bounded] = {}
-
-            def bounded(count: int, scheme: Scheme = scheme, known: dict[int, Bounded] = known) -> Bounded:
-                if count not in known:
-                    counted = scheme._replace(count=count)
-                    known[count] = Bounded(bottleneck.least(counted), bottleneck, counted)
-                return known[count]
-
-            first = bisect_left(counts, True, key=lambda count: bounded(count).least.overflows is False)
-            best_s = inf
-            for count in counts[first:]:
-                option = bounded(count)
+            counts, best_s = _counts(bottleneck, scheme), inf
+            for option in counts:
                 yield option
                 best_s = min(best_s, option.least.step_s)
-                if not option.least.binds or option.least.step_s > 1.03 * best_s or option.least.step_s == inf:
+                if option.least.spread_s >= best_s * (1 - 1e-9):
+                    self._later.append((option.least.spread_s, counts))
                     break
+
+    def _extend(self, ceiling_s: float) -> bool:
+        """Adds the next count of leading blocks, if it could come under the ceiling."""
+        for index, (spread_s, counts) in enumerate(self._later):
+            if spread_s < ceiling_s:
+                option = next(counts, None)
+                self._later[index] = (option.least.spread_s if option else inf), counts
+                if option and option.least.step_s < inf:
+                    insort(self.options, option, key=lambda each: each.least.step_s)
+                return True
+        return False
 
     def quick(self, ceiling_s: float) -> Solution | None:
         """The better of the balanced split and the one that the bound suggests. It needs no solver."""
-        best = None
-        for least, bottleneck, scheme in self.options:
-            if least.step_s >= min(ceiling_s, best.step_s if best else inf):
-                break
+        best, tried = None, set()
+        while True:
+            ceiling_s = min(ceiling_s, best.step_s if best else inf)
+            option = next((each for each in self.options if id(each) not in tried), None)
+            if option is None or option.least.step_s >= ceiling_s:
+                if self._extend(ceiling_s):
+                    continue
+                return best
+            tried.add(id(option))
+            least, bottleneck, scheme = option
             patterns = Patterns(bottleneck.surrogate, self.chain, scheme)
             even = cuts.balanced(bottleneck.sizes, len(self.chain.blocks), bottleneck.surrogate.layout)
             for blocks in dict.fromkeys(filter(None, (even, tuple(bottleneck.blocks(least))))):
                 found = _with_blocks(patterns, blocks)
                 if found and (best is None or found.step_s < best.step_s * (1 - 1e-9)):
                     best = found
-        return best
 
     def evened(self, solution: Solution) -> Solution:
         """Many splits share one slowest stage. Of those, this looks for the most even."""
@@ -138,6 +146,8 @@ class Candidate:
     ) -> tuple[Solution | None, float]:
         """The best under the ceiling that the ILP finds, and a bound on the best that there is."""
         ceiling_s = min(ceiling_s, start.step_s if start else 4 * self.options[-1].least.step_s)
+        while self._extend(ceiling_s):
+            pass
         settings = []
         for least, bottleneck, scheme in self.options:
             if least.step_s <= ceiling_s and (sizes := bottleneck.narrowed(least, ceiling_s)):
@@ -166,6 +176,16 @@ class Candidate:
             keys["zero"], ends = 2, ends._replace(reshard=False)
         strategies = (*[ends] * len(self.chain.inputs), *chosen, *[ends] * len(self.chain.heads))
         return Assignment(replace(layout, **keys), blocks, strategies)
+
+
+def _counts(bottleneck: Bottleneck, scheme: Scheme) -> Iterator[Bounded]:
+    """From the fewest leading blocks with which the devices can hold the layers, until the hosts cannot."""
+    counts = range(1, max(size.stop for size in bottleneck.sizes) - 1)
+    least = cache(lambda count: bottleneck.least(scheme._replace(count=count)))
+    for count in counts[bisect_left(counts, True, key=lambda count: not least(count).overflows) :]:
+        if least(count).step_s == inf:
+            return
+        yield Bounded(least(count), bottleneck, scheme._replace(count=count))
 
 
 def _with_blocks(patterns: Patterns, blocks: Sequence[int]) -> Solution | None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import islice
+from math import isqrt
 from typing import NamedTuple
 
 from planner.cost.units import Unit
@@ -12,7 +14,8 @@ from planner.search.cuts import Chain, Run, Sizes, starts_of
 from planner.search.strategies import Scheme
 from planner.search.surrogate import Item, Surrogate, total
 
-MOST_MIXES = 48  # of one run; beyond that, mixes of nearly equal time are dropped
+MOST_PAIRS = 2500  # of mixes that are joined; beyond that, some of nearly equal time are dropped first
+MOST_PATTERNS = 32  # of one run in an interleaved pipeline
 
 Mix = tuple[tuple[Unit, Strategy, int], ...]  # so many blocks of a kind take a strategy
 
@@ -37,7 +40,7 @@ class Patterns:
 
     def _of(self, chunk: int, sizes: range, window: range) -> Iterator[Pattern]:
         surrogate, chain, layout = self.surrogate, self.chain, self.surrogate.layout
-        rank = chunk % layout.pp
+        rank, alone = chunk % layout.pp, layout.virtual_stages == 1
         ends = [(1, surrogate.item(rank, unit, surrogate.ends)) for unit in chain.ends(chunk, layout.chunks)]
         for size in sizes:
             for run in chain.runs(size):
@@ -46,11 +49,10 @@ class Patterns:
                 if not run.starts:
                     continue
                 around = total([*ends, (1, surrogate.edge(chunk, run.elements_in, chain.cuts[run.starts[0] + size]))])
-                found = [Pattern(run, mix, total([(1, around), (1, item)])) for item, mix in self._mixed(rank, run)]
-                if layout.virtual_stages == 1:  # the chunk has its rank to itself, so the quickest that fits is best
-                    fitting = (each for each in found if surrogate.fits(rank, [each.item]))
-                    found = sorted(fitting, key=lambda each: each.item.load_s)[:1]
-                yield from found
+                mixes = self._mixed(rank, run) if alone else _thinned(self._mixed(rank, run), MOST_PATTERNS)
+                found = (Pattern(run, mix, total([(1, around), (1, item)])) for item, mix in mixes)
+                # A chunk that has its rank to itself takes the first mix that fits, which is the quickest.
+                yield from islice((each for each in found if surrogate.fits(rank, [each.item])), 1) if alone else found
 
     def _mixed(self, rank: int, run: Run) -> list[tuple[Item, Mix]]:
         scheme = self.scheme
@@ -75,8 +77,10 @@ class Patterns:
 
 
 def _joined(first: list[tuple[Item, Mix]], second: list[tuple[Item, Mix]]) -> list[tuple[Item, Mix]]:
+    first = _thinned(first, max(isqrt(MOST_PAIRS), MOST_PAIRS // len(second)))
+    second = _thinned(second, max(2, MOST_PAIRS // len(first))) if len(first) > 1 else second
     sums = [
-        (a[0] + b[0], a[2] + b[2] + a[3] + b[3], a[5] if a[5] > b[5] else b[5], i, j)
+        (a[0] + b[0] + a[1] + b[1], a[2] + b[2] + a[3] + b[3], a[5] if a[5] > b[5] else b[5], i, j)
         for i, (a, _) in enumerate(first)
         for j, (b, _) in enumerate(second)
     ]
@@ -84,7 +88,9 @@ def _joined(first: list[tuple[Item, Mix]], second: list[tuple[Item, Mix]]) -> li
 
 
 def _undominated(mixes: list[tuple[Item, Mix]]) -> list[tuple[Item, Mix]]:
-    points = [(a.load_s, a.resident_bytes + a.held_bytes, a.working_bytes, i, 0) for i, (a, _) in enumerate(mixes)]
+    points = [
+        (a.load_s + a.fill_s, a.resident_bytes + a.held_bytes, a.working_bytes, i, 0) for i, (a, _) in enumerate(mixes)
+    ]
     return [mixes[index] for index, _ in _front(points)]
 
 
@@ -93,14 +99,20 @@ def _front(points: list[tuple[float, float, float, int, int]]) -> list[tuple[int
 
     Resident and held bytes count as one: the first vary only without a pipeline, where one micro-batch is in flight.
     """
-    kept, least = [], {}  # type: ignore[var-annotated]
+    kept = []
+    least: dict[float, float] = {}  # bytes, by working bytes
     for _, size_bytes, working_bytes, first, second in sorted(points):
         if all(size_bytes < most - 1 or working_bytes < level for level, most in least.items()):
             least[working_bytes] = size_bytes
             kept.append((first, second))
-    if len(kept) <= MOST_MIXES:
-        return kept
-    return [kept[index * (len(kept) - 1) // (MOST_MIXES - 1)] for index in range(MOST_MIXES)]
+    return kept
+
+
+def _thinned(mixes: list[tuple[Item, Mix]], most: int) -> list[tuple[Item, Mix]]:
+    """Evenly spaced, from the quickest to the leanest."""
+    if len(mixes) <= most:
+        return mixes
+    return [mixes[index * (len(mixes) - 1) // (most - 1)] for index in range(most)]
 
 
 def strategies_of(pattern: Pattern, scheme: Scheme) -> list[Strategy]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from enum import Enum
 from functools import partial
 from heapq import heappop, heappush
 from itertools import count
@@ -23,6 +24,7 @@ from planner.targets.target import Target
 SIMPLER = 0.001  # of the step: what each further technique must gain to be worth its trouble
 OFFLOAD_TECHNIQUES = 10  # offload counts as so many, since no measured run has it
 SURROGATE_ERROR = 0.01  # a solution is priced if it could win when the surrogate is this much too high
+HURRY = 0.03
 MESH_KEYS = ("dp", "tp", "pp", "cp", "ep")
 
 
@@ -54,6 +56,9 @@ class Goal:
     skip: frozenset[tuple[int, ...]] = frozenset()  # meshes
     meshes: int = 1  # wanted, each with its best layout
     start: Step | None = None  # from an earlier search
+
+
+Kind = Enum("Kind", "NODE CANDIDATE SOLUTION")  # of what waits to be opened, solved or priced
 
 
 class Outcome(NamedTuple):
@@ -110,7 +115,7 @@ def handicap(keys: Keys) -> float:
 class _Search:
     def __init__(self, searcher: Searcher, goal: Goal, visit: Callable[[Step], None] | None) -> None:
         self.searcher, self.goal, self.effort, self.visit = searcher, goal, goal.effort, visit
-        self.heap: list[tuple[float, int, float, Draft, Callable[[], None], bool]] = []
+        self.heap: list[tuple[float, int, float, Draft, Callable[[], None], Kind]] = []
         self.order = count()
         self.per_mesh: Counter[tuple[int, ...]] = Counter()
         self.best: dict[tuple[int, ...], tuple[float, Step]] = {}
@@ -123,22 +128,22 @@ class _Search:
             self._keep(start)
         self._push_nodes(Tree(self.searcher.known, self.goal.margin, uniform=self.goal.uniform).roots(), 0)
         while self.heap:
-            _, _, bound_s, draft, action, in_tree = heappop(self.heap)
-            found = len(self.best) >= self.goal.meshes
-            tired = (
-                self.candidates >= (self.effort.candidates * (1 if found else 3) if self._may_stop else HOPELESS)
-                and in_tree
-            )
-            if (
-                tired
-                or (found and self.priced >= self.effort.priced + self.goal.meshes - 1)
-                or bound_s >= self._wanted_s(draft.keys)
+            _, _, bound_s, draft, action, kind = heappop(self.heap)
+            if self._is_tired(kind) or bound_s * (1 - SURROGATE_ERROR * (kind is Kind.SOLUTION)) >= self._wanted_s(
+                draft.keys
             ):
                 self.bound_s = min(self.bound_s, bound_s)
             else:
                 action()
         steps = [step for _, step in sorted(self.best.values(), key=lambda each: each[0])]
         return Outcome(steps, self.surrogate_s, self.bound_s, self.bounded, self.solved)
+
+    def _is_tired(self, kind: Kind) -> bool:
+        effort, found = self.effort, len(self.best) >= self.goal.meshes
+        if found and self.priced >= effort.priced + self.goal.meshes - 1:
+            return True
+        budget = effort.candidates * (1 if found else 3) if self._may_stop else HOPELESS
+        return kind is Kind.NODE and self.candidates >= budget
 
     @property
     def _may_stop(self) -> bool:
@@ -154,20 +159,21 @@ class _Search:
         own_s = self.best[mesh][0] * (1 - self.effort.gap) if mesh in self.best else inf
         return min(self.cutoff_s, own_s) / handicap(keys)
 
-    def _push(self, bound_s: float, draft: Draft, action: Callable[[], None], *, in_tree: bool) -> None:
-        """Candidates go ahead of the tree by the gap, so that a result comes early and prunes the rest."""
-        if bound_s >= self.cutoff_s:
+    def _push(self, bound_s: float, draft: Draft, action: Callable[[], None], kind: Kind) -> None:
+        """Leaves go ahead of the tree by the gap, and by more as the budget runs out: an early result prunes."""
+        if bound_s >= self.cutoff_s and kind is not Kind.SOLUTION:
             self.bound_s = min(self.bound_s, bound_s)
             return
-        hurry = self.effort.gap + _hurry(self.candidates, self.effort)
-        priority = bound_s * handicap(draft.keys) * (1 if in_tree else 1 - min(hurry, 0.9))
-        heappush(self.heap, (priority, next(self.order), bound_s, draft, action, in_tree))
+        priority = bound_s * handicap(draft.keys)
+        if kind is not Kind.NODE:
+            priority *= 1 - self.effort.gap - HURRY * min(1, self.candidates / max(1, self.effort.candidates))
+        heappush(self.heap, (priority, next(self.order), bound_s, draft, action, kind))
 
     def _push_nodes(self, nodes: Iterable[Node], least_s: float) -> None:
         for node in nodes:
             self.bounded += 1
             if (bound_s := max(least_s, node.bound_s)) < inf:
-                self._push(bound_s, node.draft, partial(self._open, node, bound_s), in_tree=True)
+                self._push(bound_s, node.draft, partial(self._open, node, bound_s), Kind.NODE)
 
     def _open(self, node: Node, bound_s: float) -> None:
         if node.children:
@@ -181,7 +187,7 @@ class _Search:
         candidate = self.searcher.candidate(node.draft, self.goal)
         self.candidates += bool(candidate.options) or not self.best
         if candidate.bound_s < inf:
-            self._push(candidate.bound_s, node.draft, partial(self._try, candidate, node.draft), in_tree=False)
+            self._push(candidate.bound_s, node.draft, partial(self._try, candidate, node.draft), Kind.CANDIDATE)
 
     def _try(self, candidate: Candidate, draft: Draft) -> None:
         wanted_s, effort = self._wanted_s(draft.keys), self.effort
@@ -199,8 +205,7 @@ class _Search:
         self.bound_s = min(self.bound_s, bound_s)
         for solution in filter(None, found):
             self.surrogate_s = min(self.surrogate_s, solution.step_s)
-            action = partial(self._price, candidate, solution)
-            self._push(solution.step_s * (1 - SURROGATE_ERROR), draft, action, in_tree=False)
+            self._push(solution.step_s, draft, partial(self._price, candidate, solution), Kind.SOLUTION)
 
     def _price(self, candidate: Candidate, solution: Solution) -> None:
         step = price(self.searcher.pricing, candidate.assignment(solution))
@@ -217,8 +222,3 @@ class _Search:
             if len(self.best) >= goal.meshes:
                 last_s = sorted(score for score, _ in self.best.values())[goal.meshes - 1]
                 self.cutoff_s = min(self.cutoff_s, last_s * (1 - self.effort.gap))
-
-
-def _hurry(candidates: int, effort: Effort) -> float:
-    """As the budget runs out, settle for what has been bounded."""
-    return 0.03 * min(1, candidates / max(1, effort.candidates))

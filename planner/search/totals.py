@@ -24,7 +24,7 @@ _SHAPE_KEYS = (
     "tp", "cp", "cp_kind", "ep", "etp", "micro_batch", "sequence_parallel", "overlap_tp", "overlap_experts",
     "dispatcher", "loss",
 )  # fmt: skip
-_SHARDING_KEYS = ("tp", "pp", "ep", "etp", "zero", "offload", "overlap_grads", "compression", "sync")
+_SHARDING_KEYS = ("tp", "pp", "ep", "etp", "zero", "local_weights", "offload", "overlap_grads", "compression", "sync")
 
 
 class PassTotals(NamedTuple):

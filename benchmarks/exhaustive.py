@@ -1,0 +1,70 @@
+"""Every layout of a space, and every assignment of a layout, with no bound and no solver: the search's oracle."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+
+from planner.cost.pricing import Pricing
+from planner.plan.layout import Assignment, Layout, Strategy
+from planner.plan.split import chunk_ranges
+from planner.search.algorithms import collective_settings
+from planner.search.cuts import Sizes, sizes_of
+from planner.search.space import Draft, Space
+from planner.search.strategies import Scheme, schemes_of
+from planner.search.surrogate import Surrogate, total
+
+
+def drafts_of(space: Space) -> list[Draft]:
+    drafts = list(space.tensor_degrees())
+    for level in (
+        space.context_degrees, space.pipeline_degrees, space.expert_degrees, space.sharding_kinds,
+        space.micro_batches, space.switches, space.shardings, space.schedules,
+    ):  # fmt: skip
+        drafts = [child for draft in drafts for child in level(draft)]
+    late = {"bucket_mib": 0, "sync_period": 1, "priority": False}
+    return [draft for draft in drafts if space.decided(draft, late)]
+
+
+def layouts_of(space: Space, draft: Draft) -> list[Layout]:
+    """With each setting of the collectives."""
+    layout = Layout(**draft.keys)
+    return [replace(layout, **keys) for keys in collective_settings(space, draft, Surrogate(space.pricing, layout, 0))]
+
+
+def splits_of(sizes: Sizes, blocks: int) -> Iterator[tuple[int, ...]]:
+    if not sizes:
+        yield from [()] * (blocks == 0)
+        return
+    for first in sizes[0]:
+        if first <= blocks:
+            yield from ((first, *rest) for rest in splits_of(sizes[1:], blocks - first))
+
+
+def counted(scheme: Scheme, most: int) -> list[Scheme]:
+    return [scheme._replace(count=n) for n in range(1, most)] if scheme.leading and not scheme.count else [scheme]
+
+
+def assignments_of(space: Space, draft: Draft) -> Iterator[Assignment]:
+    model, schemes = space.model, list(schemes_of(space, draft, uniform=False))
+    inputs = next(index for index, layer in enumerate(model.layers) if layer.role == "block")
+    heads = len(model.layers) - inputs - model.blocks
+    for layout in layouts_of(space, draft):
+        ends = Strategy(reshard=layout.zero == 3)
+        for blocks in splits_of(sizes_of(space.pricing, space.target, layout), model.blocks):
+            for scheme in (each for scheme in schemes for each in counted(scheme, max(blocks))):
+                for chosen in product(*(scheme.at(place) for count in blocks for place in range(count))):
+                    yield Assignment(layout, blocks, (*[ends] * inputs, *chosen, *[ends] * heads))
+
+
+def surrogate_s(surrogate: Surrogate, assignment: Assignment) -> float:
+    """The ILP's objective, summed layer by layer; infinite if the assignment does not fit."""
+    pricing: Pricing = surrogate.pricing
+    pp, chunks = assignment.layout.pp, []
+    for chunk, span in enumerate(chunk_ranges(pricing.model, assignment.blocks)):
+        cuts = (pricing.units[index - 1].body.output.at(pricing.seq_len) for index in (span.start, span.stop))
+        layers = [surrogate.item(chunk % pp, pricing.units[index], assignment.strategies[index]) for index in span]
+        chunks.append(total((1, item) for item in (*layers, surrogate.edge(chunk, *cuts))))
+    fits = all(surrogate.fits(rank, chunks[rank::pp]) for rank in range(pp))
+    return surrogate.step_s(chunks) if fits else float("inf")
