@@ -176,6 +176,7 @@ def test_a_factorys_prints_stay_out_of_the_json(cli, factory):
     assert (run.json["name"], run.err) == ("net", "loading\n")
 
 
+@pytest.mark.slow
 def test_measured_times_replace_the_roofline_on_their_device_only(cli, examples, tmp_path):
     measured = cli("profile", f"{examples}/diffusion.py:unet", "--measure", "--json").json
     assert all(body["measured"][0]["backward_s"] > 0 for body in measured["bodies"])

@@ -142,6 +142,7 @@ def test_a_wrong_gradient_fails(cli, plan_file, examples, monkeypatch):
     assert "The gradient of head.bias differs" in run.out
 
 
+@slow
 def test_unpredicted_traffic_fails(cli, plan_file, examples, monkeypatch):
     shard = strategies.shard
     monkeypatch.setattr(strategies, "shard", lambda *args, is_root, **_: shard(*args, reshard=True, is_root=is_root))
