@@ -76,6 +76,8 @@ def layer_cost(pricing: Pricing, unit: Unit, site: Site, layout: Layout, strateg
     shards = sharded(pricing, unit, site, layout, strategy.reshard)
     forward, backward, again = passes.forward, passes.backward, passes.again
     held_bytes, working_bytes = passes.held_bytes, passes.working_bytes + shards.working_bytes
+    if unit.has_loss:  # its peak has passed before the head's gradient is made
+        working_bytes = max(passes.working_bytes, shards.working_bytes)
 
     contention = contention_of(pricing, site.dense.shards)
     weights_s = overlapped_s(shards.gather_s, passes.forward_s, contention) + shards.forward_copy_s

@@ -67,7 +67,9 @@ def moments(shape: Shape, rank: int) -> tuple[tuple[int, ...], ...]:
     """Micro-batches in flight in each of the rank's chunks, at every moment at which its memory may peak."""
     group, rounds = shape.group, shape.rounds
     total = -(-shape.micro_batches // group) * group * rounds if rounds > 1 else shape.micro_batches
-    held = min(total, shape.warm_up(rank) + shape.deferred(rank) + 1)
+    # A pass whose weight gradients are put off also keeps its matmuls' output gradients, about as much again.
+    waiting = 2 * shape.deferred(rank) + (shape.schedule == "zero-bubble")
+    held = min(total, shape.warm_up(rank) + waiting + 1)
     if rounds == 1:
         return ((held,),)
     period = group * rounds

@@ -168,6 +168,13 @@ def one_f_one_b_fills_the_pipeline(case: Case) -> str | None:
     return None
 
 
+def zero_bubble_keeps_activations(case: Case) -> str | None:
+    """It splits the backward pass into several, and each would recompute the block and keep what it recomputed."""
+    if case.layout.schedule == "zero-bubble" and (case.layout.recompute != "none" or case.job.compile):
+        return "PyTorch's zero-bubble schedule suits neither recomputed nor compiled blocks. Use schedule=interleaved."
+    return None
+
+
 def fsdp_shards_over_cp(case: Case) -> str | None:
     layout = case.layout
     if layout.shard_size % layout.cp:

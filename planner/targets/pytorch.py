@@ -73,13 +73,6 @@ def _sharding_suits_the_job(case: Case) -> str | None:
     return None
 
 
-def _zero_bubble_keeps_activations(case: Case) -> str | None:
-    """It splits the backward pass into several, and each would recompute the block and keep what it recomputed."""
-    if case.layout.schedule == "zero-bubble" and (case.layout.recompute != "none" or case.job.compile):
-        return "PyTorch's zero-bubble schedule suits neither recomputed nor compiled blocks. Use schedule=interleaved."
-    return None
-
-
 PYTORCH = Target(
     name="pytorch",
     version="2.13",
@@ -116,7 +109,7 @@ PYTORCH = Target(
         common.interleaving_takes_whole_groups,
         common.one_f_one_b_fills_the_pipeline,
         _sharding_suits_the_job,
-        _zero_bubble_keeps_activations,
+        common.zero_bubble_keeps_activations,
         common.fsdp_shards_over_cp,
         common.buckets_belong_to_ddp,
         common.process_wide_in_network,

@@ -100,12 +100,6 @@ def _loss_suits_mtp(case: Case) -> str | None:
     return None
 
 
-def _zero_bubble_excludes_compile(case: Case) -> str | None:
-    if case.layout.schedule == "zero-bubble" and case.job.compile:
-        return "A zero-bubble schedule splits the backward pass, which compiled blocks do not allow. Use interleaved."
-    return None
-
-
 def _has_no_buckets(case: Case) -> str | None:
     return "torchtitan reduces one block at a time. Use bucket_mib=0." if case.layout.bucket_mib else None
 
@@ -153,7 +147,7 @@ TORCHTITAN = Target(
         _async_tp_needs_compile,
         common.interleaving_takes_whole_groups,
         common.one_f_one_b_fills_the_pipeline,
-        _zero_bubble_excludes_compile,
+        common.zero_bubble_keeps_activations,
         common.deepep_needs_its_hardware,
         _loss_suits_mtp,
         _has_no_buckets,

@@ -137,9 +137,9 @@ def filled_layout(inputs: Inputs, target: Target, keys: Mapping[str, Any]) -> La
     """The first way to fill the open keys that the trainer accepts, or else the one that it objects to least."""
     model, devices = inputs.model, inputs.cluster.devices
     plain = plain_layout(model, devices, keys)
-    if reason := next(shape_objections(model, devices, inputs.global_batch, plain), None):
-        if "etp" in keys or not model.experts or "experts need" not in reason:
-            raise refusal(reason)
+    unsplit = replace(plain, etp=keys.get("etp", 1))
+    if reason := next(shape_objections(model, devices, inputs.global_batch, unsplit), None):
+        raise refusal(reason)
     if plain.recompute == "mixed" and not plain.recompute_layers:
         raise refusal("recompute=mixed does not say which blocks. Add --fix recompute_layers=N, or use `recommend`.")
     options: dict[str, Any] = {key: target.values(key) for key in _FLEXIBLE} | {"etp": (plain.tp, 1)}
@@ -151,6 +151,8 @@ def filled_layout(inputs: Inputs, target: Target, keys: Mapping[str, Any]) -> La
         layout = plain_layout(
             model, devices, {"virtual_stages": plain.virtual_stages, **dict(zip(options, values, strict=True)), **keys}
         )
+        if any(shape_objections(model, devices, inputs.global_batch, layout)):
+            continue
         count = sum(1 for _ in _objections(target, Case(model, inputs.cluster, inputs.job, layout)))
         if count < fewest:
             best, fewest = layout, count
@@ -162,7 +164,7 @@ def filled_layout(inputs: Inputs, target: Target, keys: Mapping[str, Any]) -> La
 def _objections(target: Target, case: Case) -> Iterator[str]:
     shape = list(shape_objections(case.model, case.cluster.devices, case.job.global_batch or 0, case.layout))
     if shape:
-        yield from shape * 100  # worse than any number of a trainer's
+        yield from shape
         return
     yield from objections(target, case)
     yield from meaning_objections(case.model, case.layout)
