@@ -63,6 +63,20 @@ class Prediction(Record):
     caveats: list[str] = Field([], description="where the prediction lies outside what was validated")
 
 
+class Budget(Record):
+    """The whole run of `job.tokens`, with its checkpoints and restarts. The ranges follow the step time's."""
+
+    steps: int
+    days: float
+    days_range: tuple[float, float]
+    device_hours: float
+    cost: float | None = Field(description="in the currency of cluster.price_per_device_hour; null without one")
+    cost_range: tuple[float, float] | None
+    failures: float = Field(description="expected during the run")
+    checkpoint_steps: int = Field(description="the best interval between checkpoints")
+    goodput: float = Field(description="the share of the time that goes into steps that are kept")
+
+
 class Search(Record):
     status: Literal["optimal", "feasible"]
     gap: float
@@ -129,6 +143,7 @@ class Plan(Record):
     stages: list[Stage]
     collectives: list[Collective]
     prediction: Prediction
+    budget: Budget | None = Field(None, description="null without job.tokens")
     search: Search | None = Field(None, description="null for an estimate")
     alternatives: list[Alternative] = Field([], description="other layouts, the fastest first")
     advice: list[Advice] = Field([], description="changes of the inputs that are clearly faster")

@@ -35,7 +35,9 @@ class Job(Record):
     memory_margin: float = Field(0.05, ge=0, lt=1, description="the share of device memory that a plan leaves free")
     fix: dict[str, Choice | list[Choice]] = Field({}, description="layout keys pinned to a value or a list")
     allow: list[str] = Field([], description="lossy or stale methods that the search may use")
-    tokens: int | None = Field(None, gt=0, description="tokens (or samples) in the whole run, for days and cost")
+    tokens: int | None = Field(None, gt=0, le=10**18, description="tokens (or samples) in the run, for days and cost")
+    checkpoint_s: float = Field(30, ge=0, le=1e6, description="how long saving a checkpoint holds up training")
+    restart_s: float = Field(300, ge=0, le=1e6, description="from a failure to training again")
 
     @model_validator(mode="before")
     @classmethod

@@ -11,6 +11,7 @@ from pathlib import Path
 from planner.plan.describe import CAUSE_NAMES, layout_text
 from planner.plan.document import Plan, Prediction
 from planner.report import text
+from planner.report.budget import budget_text
 
 
 def show_plan(plan: Plan) -> None:
@@ -35,6 +36,7 @@ def show_plan(plan: Plan) -> None:
     tuning = f", {job.adapter} of rank {job.adapter_rank}" if job.adapter != "none" else ""
     described = f"{sequences}, {job.precision}, {job.optimizer}{tuning}, memory margin {job.memory_margin:.0%}"
     _field("Job", described + (f" (assumed: {assumed})" if assumed else ""))
+    _field("Run", budget_text(plan.budget))
     _field("Search", search_text(plan))
     _show_collectives(plan)
     _show_alternatives(plan)

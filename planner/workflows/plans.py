@@ -19,6 +19,7 @@ from planner.model.record import record_of
 from planner.plan.document import Collective, PlacedLayer, Plan, Prediction, Stage
 from planner.plan.split import chunk_ranges
 from planner.targets.target import Target
+from planner.workflows.budget import budget_of
 from planner.workflows.inputs import Inputs
 
 TRAFFIC = ("tensor", "context", "expert", "pipeline", "weights", "gradients", "embedding")
@@ -29,6 +30,7 @@ def pricing_for(inputs: Inputs, target: Target) -> Pricing:
 
 
 def plan_of(inputs: Inputs, trainer: str, step: Step) -> Plan:
+    prediction = prediction_of(step)
     return Plan(
         planner_version=__version__,
         model=record_of(inputs.model),
@@ -40,7 +42,8 @@ def plan_of(inputs: Inputs, trainer: str, step: Step) -> Plan:
         layout=step.layout,
         stages=list(_stages(step)),
         collectives=_collectives(step),
-        prediction=prediction_of(step),
+        prediction=prediction,
+        budget=budget_of(inputs.job, inputs.cluster, prediction),
         notes=[*assumptions(inputs.cluster), *_notes(step)],
     )
 

@@ -1,0 +1,35 @@
+"""A whole run's days and cost in words."""
+
+from __future__ import annotations
+
+from planner.plan.document import Budget
+from planner.report import text
+
+
+def days_text(budget: Budget) -> str:
+    unit, scale = ("days", 1) if budget.days >= 1 else ("hours", 24) if budget.days >= 1 / 24 else ("minutes", 24 * 60)
+    usual, low, high = (text.figure(days * scale) for days in (budget.days, *budget.days_range))
+    return f"{usual} {unit} ({low} to {high})"
+
+
+def cost_text(budget: Budget) -> str:
+    if budget.cost is None or not budget.cost_range:
+        return ""
+    usual, low, high = map(rough, (budget.cost, *budget.cost_range))
+    return f"{usual} ({low} to {high})"
+
+
+def rough(value: float) -> str:
+    """Three significant digits, however large."""
+    return text.figure(float(f"{value:.3g}"))
+
+
+def budget_text(budget: Budget | None) -> str:
+    if not budget:
+        return ""
+    cost = f"cost {cost_text(budget)}" if budget.cost_range else "for a cost, set cluster.price_per_device_hour"
+    return (
+        f"{days_text(budget)} for {budget.steps:,} steps; {rough(budget.device_hours)} device-hours; {cost}; "
+        f"{1 - budget.goodput:.1%} lost to {text.figure(round(budget.failures, 1))} failures and a checkpoint every "
+        f"{budget.checkpoint_steps:,} steps"
+    )
