@@ -31,6 +31,14 @@ def _quiet(share: float) -> None:
 def recommend_plan(inputs: Inputs, top: int = TOP, report: Report = _quiet) -> Plan:
     """`report` hears the share of the work that is done."""
     contest, entries = finished_contest(inputs, lambda share: report(0.6 * share))
+    plan, step = chosen_plan(contest, entries, top, report)
+    notes = [*plan.notes, *unused_notes(step, entries[0].target)]
+    return plan.model_copy(update={"advice": advice_for(contest, step), "notes": notes})
+
+
+def chosen_plan(contest: Contest, entries: list[Entry], top: int = TOP, report: Report = _quiet) -> tuple[Plan, Step]:
+    """The best of a finished contest's finalists. All that `recommend` adds to it is advice."""
+    inputs = contest.inputs
     searcher, margin = entries[0].searcher, contest.margin
     uniform, apart = baselines.best_uniform(contest, entries[0]), baselines.planned_apart(contest, entries[0])
     report(0.75)
@@ -51,14 +59,8 @@ def recommend_plan(inputs: Inputs, top: int = TOP, report: Report = _quiet) -> P
         min((entry.step.time_s for entry in uniform), default=None),
         apart[-1].step.time_s if apart else None,
     )
-    return plan.model_copy(
-        update={
-            "search": search,
-            "alternatives": sorted(alternatives, key=lambda each: each.prediction.step_time_s),
-            "advice": advice_for(contest, step),
-            "notes": [*plan.notes, *unused_notes(step, searcher.target)],
-        }
-    )
+    alternatives.sort(key=lambda each: each.prediction.step_time_s)
+    return plan.model_copy(update={"search": search, "alternatives": alternatives}), step
 
 
 def finished_contest(inputs: Inputs, report: Report = _quiet) -> tuple[Contest, list[Entry]]:

@@ -22,9 +22,9 @@ ENDLESS = 2.0**40  # times a device's memory
 CLOSE_ENOUGH = 1.02
 
 
-def failure(contest: Contest) -> PlannerError:
-    """For a contest that no trainer finished."""
-    inputs, advice = contest.inputs, [each.text for each in advice_for(contest, None)]
+def failure(contest: Contest, *, remedies: bool = True) -> PlannerError:
+    """For a contest that no trainer finished. Remedies take many more searches."""
+    inputs, advice = contest.inputs, [each.text for each in advice_for(contest, None)] if remedies else []
     if not (leanest := _leanest(contest)):
         error = _illegal(inputs)
         return PlannerError(error.code, error.message, " ".join([error.remedy, *advice[:1]]))
@@ -40,7 +40,7 @@ def failure(contest: Contest) -> PlannerError:
         f"{peak_gib:,.1f} GiB a device, {peak_gib - allowed_gib:,.1f} GiB more than the {allowed_gib:.1f} GiB that "
         f"a margin of {contest.margin:.0%} leaves of {capacity_gib:.1f}."
     )
-    changes = list(islice(_changes(contest, step.fill), 3))
+    changes = list(islice(_changes(contest, step.fill), 3 * remedies))
     remedy = f"It fits with {', or with '.join(changes)}." if changes else "Use a smaller model or larger devices."
     return PlannerError("nothing_fits", message, " ".join([*advice[:1], remedy]))
 
