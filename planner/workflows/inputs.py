@@ -29,7 +29,7 @@ Settings = Mapping[str, Any]  # dotted keys as after --set; `fix` holds a mappin
 USUAL_BATCH_TOKENS = ((1e9, 2**19), (3e9, 2**20), (7e9, 2**21), (float("inf"), 2**22))
 FINE_TUNING_BATCH_TOKENS = 2**17
 SAMPLES_PER_DEVICE = 64  # for models without sequences
-_COUNTS = {"seq_len": 1024, "global_batch": 1024, "batch_tokens": 1024, "mean_document_len": 1024, "tokens": 1000}
+COUNTS = {"seq_len": 1024, "global_batch": 1024, "batch_tokens": 1024, "mean_document_len": 1024, "tokens": 1000}
 _SHORT_FORMS = {"devices": "cluster", "batch_tokens": "job"}
 
 
@@ -55,14 +55,24 @@ def inputs_of(plan: Plan) -> Inputs:
 
 
 def gather_inputs(model: str | Path | Model | Plan, cluster: str | Path | Cluster | None, settings: Settings) -> Inputs:
-    if isinstance(model, str | Path) and Path(model).suffix.lower() == ".json" and Path(model).is_file():
-        model = load_plan(model) if is_plan(read_document(Path(model))) else model
+    model = _saved_plan(model) or model if isinstance(model, str | Path) else model
     if isinstance(model, Plan):
         return with_settings(inputs_of(model), {"cluster": cluster, **settings})
     if cluster is None:
         raise PlannerError("missing_cluster", "No cluster was given.", "Add --cluster dgx-h100, or see `planner list`.")
     graph = model if isinstance(model, Model) else resolve_model(str(model))
     return with_settings(Inputs(graph, load_cluster(cluster), Job()), settings)
+
+
+def model_or_plan(name: str) -> Model | Plan:
+    """What MODEL names, for a caller that gathers inputs many times."""
+    return _saved_plan(name) or resolve_model(name)
+
+
+def _saved_plan(name: str | Path) -> Plan | None:
+    path = Path(name)
+    saved = path.suffix.lower() == ".json" and path.is_file() and is_plan(read_document(path))
+    return load_plan(path) if saved else None
 
 
 def with_settings(inputs: Inputs, settings: Settings) -> Inputs:
@@ -139,7 +149,7 @@ def _changed_model(model: Model, keys: dict[str, Any]) -> Model:
 
 
 def _changed_job(job: Job, keys: dict[str, Any], model: Model) -> Job:
-    keys = {key: count_of(value, key, _COUNTS[key]) if key in _COUNTS else value for key, value in keys.items()}
+    keys = {key: count_of(value, key, COUNTS[key]) if key in COUNTS else value for key, value in keys.items()}
     if batch_tokens := keys.pop("batch_tokens", None):
         if "global_batch" in keys:
             raise PlannerError("bad_usage", "Both --global-batch and --batch-tokens are given.", "Keep one of them.")
