@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,14 +16,16 @@ if TYPE_CHECKING:
 
 def pairs(flag: str, texts: Iterable[str] | None) -> dict[str, str]:
     """`KEY=VALUE`, repeated or joined by commas."""
-    found = {}
+    return dict(each_pair(flag, texts))
+
+
+def each_pair(flag: str, texts: Iterable[str] | None) -> Iterator[tuple[str, str]]:
     for text in texts or ():
         for pair in re.split(r"[,\s]\s*(?=[\w.-]+=)", text):
             key, equals, value = pair.partition("=")
             if not (key.strip() and equals):
                 raise PlannerError("bad_usage", f"{flag} got '{text}'.", f"Write {flag} KEY=VALUE.")
-            found[key.strip()] = value.strip()
-    return found
+            yield key.strip(), value.strip()
 
 
 def settings_from(set_: list[str] | None, fix: list[str] | None, **named: Any) -> dict[str, Any]:

@@ -33,4 +33,5 @@ Fix = Annotated[list[str] | None, Option("--fix", metavar="KEY=VALUE", help="Pin
 Allow = Annotated[list[str] | None, Option("--allow", metavar="NAME", help="Permit a lossy or stale method.")]
 Tokens = Annotated[str | None, Option("--tokens", metavar="T", help="Tokens in the whole run, as 2T: days and cost.")]
 Output = Annotated[Path | None, Option("-o", "--output", metavar="FILE", help="Save the result.")]
+Html = Annotated[Path | None, Option("--html", metavar="FILE", help="Save a page of charts that works offline.")]
 Json = Annotated[bool, Option("--json", help="Print only JSON on stdout.")]

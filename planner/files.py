@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -118,10 +118,28 @@ def _rounded(value: Any) -> Any:
     return value
 
 
-def write_text(path: Path, text: str, *, executable: bool = False) -> None:
-    """Replace the file in one step: a failure or an interrupt leaves the old one as it was."""
+def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path]) -> None:
+    """Before long work: refuses a file that cannot be written, or that is an input or another output."""
+    taken = {os.path.realpath(path) for path in inputs}
+    for path in filter(None, outputs):
+        if (target := os.path.realpath(path)) in taken:
+            raise PlannerError("bad_usage", f"{path} is already an input or an output.", "Name another file.")
+        taken.add(target)
+        _refuse_special(path)
+        folder = next(each for each in Path(target).parents if each.exists())
+        if not (folder.is_dir() and os.access(folder, os.W_OK)):
+            message = f"Cannot write {path}: {folder} is not a writable folder."
+            raise PlannerError("unwritable_file", message, "Choose a folder that you can write to.")
+
+
+def _refuse_special(path: Path) -> None:
     if path.exists() and not path.is_file():
         raise PlannerError("unwritable_file", f"Cannot write {path}: it is not a plain file.", "Name a file.")
+
+
+def write_text(path: Path, text: str, *, executable: bool = False) -> None:
+    """Replace the file in one step: a failure or an interrupt leaves the old one as it was."""
+    _refuse_special(path)
     target = path.resolve()
     draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
     try:

@@ -9,40 +9,30 @@ from itertools import groupby
 from pathlib import Path
 
 from planner.plan.describe import CAUSE_NAMES, layout_text
-from planner.plan.document import Plan, Prediction
+from planner.plan.document import Alternative, Plan, Prediction
 from planner.report import text
 from planner.report.budget import budget_text
+
+COLLECTIVE_COLUMNS = ("traffic", "collective", "algorithm", "link", "ranks", "per step", "busy")
 
 
 def show_plan(plan: Plan) -> None:
     for advice in plan.advice:
         text.paragraph(advice.text, "Advice: ", bold=True)
-    cluster, job, prediction = plan.cluster, plan.job, plan.prediction
-    devices = " and ".join(device.name for device in cluster.device_kinds)
-    nodes = f"{cluster.nodes:,} node{'s' * (cluster.nodes > 1)}"
-    text.paragraph(f"{plan.model.name} on {cluster.devices:,} × {devices} ({nodes}), with {plan.trainer}", bold=True)
-    _field("Layout", layout_text(plan.layout))
-    _field("Stages", stages_text(plan))
-    low_s, high_s = prediction.step_time_range_s
-    speed = f"{text.seconds(prediction.step_time_s)} (likely {text.seconds(low_s)} to {text.seconds(high_s)})"
-    _field("Step", f"{speed}; {throughput_text(prediction)}; MFU {prediction.mfu:.1%}")
-    _field("Memory", memory_text(prediction))
+    prediction = plan.prediction
+    text.paragraph(title_text(plan), bold=True)
+    field("Layout", layout_text(plan.layout))
+    field("Stages", stages_text(plan))
+    field("Step", step_text(prediction))
+    field("Memory", memory_text(prediction))
     shares = {CAUSE_NAMES[cause]: time_s / prediction.step_time_s for cause, time_s in prediction.time_s.items()}
-    _field("Time", ", ".join(f"{name} {share:.1%}" for name, share in shares.items() if share >= 0.001))
-    sequences = (
-        f"{job.global_batch:,} sequences of {job.seq_len:,} tokens" if job.seq_len else f"{job.global_batch:,} samples"
-    )
-    assumed = ", ".join(key.removeprefix("job.") for key in plan.assumed)
-    tuning = f", {job.adapter} of rank {job.adapter_rank}" if job.adapter != "none" else ""
-    described = f"{sequences}, {job.precision}, {job.optimizer}{tuning}, memory margin {job.memory_margin:.0%}"
-    _field("Job", described + (f" (assumed: {assumed})" if assumed else ""))
-    _field("Run", budget_text(plan.budget))
-    _field("Search", search_text(plan))
+    field("Time", ", ".join(f"{name} {share:.1%}" for name, share in shares.items() if share >= 0.001))
+    field("Job", job_text(plan))
+    field("Run", budget_text(plan.budget))
+    field("Search", search_text(plan))
     _show_collectives(plan)
-    _show_alternatives(plan)
-    notes = list(plan.notes)
-    if prediction.caveats:
-        notes.append(f"Not validated against measurements, so the range is wider: {'; '.join(prediction.caveats)}.")
+    show_alternatives(plan.alternatives, prediction)
+    notes = [*plan.notes, *caveat_notes(prediction)]
     if notes:
         text.line()
     for note in notes:
@@ -62,9 +52,38 @@ def show_next(plan: Plan, output: Path | None, arguments: Sequence[str]) -> None
     text.line(f"Next: {save} && planner {'export' if plan.prediction.fits else 'explain'} {name}")
 
 
-def _field(name: str, value: str) -> None:
+def field(name: str, value: str) -> None:
     if value:
         text.paragraph(value, f"  {name:<8}")
+
+
+def title_text(plan: Plan) -> str:
+    cluster = plan.cluster
+    devices = " and ".join(device.name for device in cluster.device_kinds)
+    nodes = f"{cluster.nodes:,} node{'s' * (cluster.nodes > 1)}"
+    return f"{plan.model.name} on {cluster.devices:,} × {devices} ({nodes}), with {plan.trainer}"
+
+
+def job_text(plan: Plan) -> str:
+    job = plan.job
+    sequences = (
+        f"{job.global_batch:,} sequences of {job.seq_len:,} tokens" if job.seq_len else f"{job.global_batch:,} samples"
+    )
+    assumed = ", ".join(key.removeprefix("job.") for key in plan.assumed)
+    tuning = f", {job.adapter} of rank {job.adapter_rank}" if job.adapter != "none" else ""
+    described = f"{sequences}, {job.precision}, {job.optimizer}{tuning}, memory margin {job.memory_margin:.0%}"
+    return described + (f" (assumed: {assumed})" if assumed else "")
+
+
+def step_text(prediction: Prediction) -> str:
+    low_s, high_s = prediction.step_time_range_s
+    speed = f"{text.seconds(prediction.step_time_s)} (likely {text.seconds(low_s)} to {text.seconds(high_s)})"
+    return f"{speed}; {throughput_text(prediction)}; MFU {prediction.mfu:.1%}"
+
+
+def caveat_notes(prediction: Prediction) -> list[str]:
+    caveats = "; ".join(prediction.caveats)
+    return [f"Not validated against measurements, so the range is wider: {caveats}."] if caveats else []
 
 
 def throughput_text(prediction: Prediction) -> str:
@@ -121,10 +140,8 @@ def search_text(plan: Plan) -> str:
     return "; ".join(parts)
 
 
-def _show_collectives(plan: Plan) -> None:
-    if not plan.collectives:
-        return
-    rows = [
+def collective_rows(plan: Plan) -> list[list[str]]:
+    return [
         [
             each.traffic,
             each.op,
@@ -136,16 +153,21 @@ def _show_collectives(plan: Plan) -> None:
         ]
         for each in plan.collectives
     ]
+
+
+def _show_collectives(plan: Plan) -> None:
+    if not plan.collectives:
+        return
     text.line()
-    text.table(["traffic", "collective", "algorithm", "link", "ranks", "per step", "busy"], rows, right=(4, 5, 6))
+    text.table(COLLECTIVE_COLUMNS, collective_rows(plan), right=(4, 5, 6))
 
 
-def _show_alternatives(plan: Plan) -> None:
-    if not plan.alternatives:
+def show_alternatives(alternatives: Sequence[Alternative], best: Prediction) -> None:
+    if not alternatives:
         return
     text.heading("Runners-up")
-    for each in plan.alternatives:
-        slower = each.prediction.step_time_s / plan.prediction.step_time_s - 1
+    for each in alternatives:
+        slower = each.prediction.step_time_s / best.step_time_s - 1
         label = "Roomier fallback, " if each.kind == "fallback" else ""
         described = f"{label}{each.trainer}, {layout_text(each.layout, brief=True)}: {each.why}"
         text.paragraph(described, f"  {slower:>+7.1%} {each.prediction.peak_memory_gib:>5.1f} GiB  ")

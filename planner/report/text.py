@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sys
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from shutil import get_terminal_size
 
@@ -46,6 +46,15 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]], *, right: Sequen
     for row in [header, *rows] if any(header) else rows:
         cells = [cell.rjust(widths[i]) if i in right else cell.ljust(widths[i]) for i, cell in enumerate(row)]
         line(("  " + "  ".join(cells)).rstrip(), bold=row is header)
+
+
+def saved(paths: Iterable[object]) -> None:
+    if names := " and ".join(map(str, paths)):
+        line(f"\nSaved {names}")
+
+
+def shortened(text: str, most: int = 300) -> str:
+    return text if len(text) <= most else f"{text[: most - 1]}…"
 
 
 def warn(text: str) -> None:

@@ -1,0 +1,39 @@
+"""`planner explain`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from . import options
+
+
+def command(
+    file: options.PlanFile,
+    html: options.Html = None,
+    trace: Annotated[Path | None, Option("--trace", metavar="FILE", help="Save a Chrome trace, for Perfetto.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Say what bounds a plan's step, why the runners-up lose, and what would help most."""
+    from planner.files import check_outputs, to_json, write_text
+    from planner.plan.store import load_plan
+    from planner.report import text
+    from planner.report.explain import show_explanation
+    from planner.report.explain_page import explain_page
+    from planner.report.trace import chrome_trace
+    from planner.workflows.explain import explain
+
+    plan = load_plan(file)
+    check_outputs([html, trace], [file])
+    with text.progress("Planning again") as report:
+        explained = explain(plan, report)
+    outputs = {path: render(explained) for path, render in ((html, explain_page), (trace, chrome_trace)) if path}
+    for path, content in outputs.items():
+        write_text(path, content)
+    if as_json:
+        print(to_json(explained.explanation.model_dump(mode="json")), end="")
+    else:
+        show_explanation(explained)
+        text.saved(outputs)

@@ -1,0 +1,171 @@
+"""A sweep as a table with its answers, and as CSV."""
+
+from __future__ import annotations
+
+import csv
+import io
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from planner.plan.describe import layout_text, value_text
+from planner.report import text
+from planner.report.budget import cost_text, days_text, rough
+from planner.report.plan import caveat_notes
+from planner.workflows.sweep_answers import PAYS, Point, Series, Sweep
+
+STATUS_NAMES = {"nothing_fits": "nothing fits", "illegal": "illegal"}
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+
+
+def show_sweep(sweep: Sweep) -> None:
+    text.paragraph(sweep_title(sweep), bold=True)
+    header, rows = sweep_table(sweep)
+    text.table(header, rows, right=range(len(sweep.over), len(header) - 1))
+    for title, sentences in (("Answers", list(answers(sweep))), ("Notes", notes(sweep))):
+        if sentences:
+            text.heading(title)
+        for sentence in sentences:
+            text.paragraph(sentence, "  - ")
+
+
+def sweep_title(sweep: Sweep) -> str:
+    return f"{sweep.model} over {' and '.join(map(key_text, sweep.over))}"
+
+
+def key_text(key: str) -> str:
+    return key.partition(".")[2] or key
+
+
+def cell_text(value: object) -> str:
+    return value if isinstance(value, str) else value_text(value)
+
+
+def place_text(at: Mapping[str, Any]) -> str:
+    return " ".join(f"{key_text(key)}={cell_text(value)}" for key, value in at.items())
+
+
+def rate_name(sweep: Sweep) -> str:
+    return "tokens/s" if any(p.prediction and p.prediction.tokens_per_s for p in sweep.points) else "samples/s"
+
+
+def sweep_table(sweep: Sweep) -> tuple[list[str], list[list[str]]]:
+    """The swept keys, the figures that some point has, and the plan."""
+    cells = [_figures(point, rate_name(sweep)) for point in sweep.points]
+    hidden = {
+        name for name, key in (("devices", "cluster.devices"), ("batch", "job.global_batch")) if key in sweep.over
+    }
+    names = dict.fromkeys(name for each in sorted(cells, key=len, reverse=True) for name in each if name not in hidden)
+    rows = [
+        [*map(cell_text, point.at.values()), *(figures.get(name, "") for name in names), _plan_text(point)]
+        for point, figures in zip(sweep.points, cells, strict=True)
+    ]
+    return [*map(key_text, sweep.over), *names, "plan"], rows
+
+
+def _figures(point: Point, rate: str) -> dict[str, str]:
+    cells = {"devices": f"{point.devices:,}", "batch": f"{point.global_batch:,}"} if point.devices else {}
+    if prediction := point.prediction:
+        cells["step"] = text.seconds(prediction.step_time_s)
+        cells[rate] = text.figure(prediction.tokens_per_s or prediction.samples_per_s)
+        cells |= {"MFU": f"{prediction.mfu:.1%}", "GiB": f"{prediction.peak_memory_gib:.1f}"}
+    if point.efficiency:
+        cells["scaling"] = f"{point.efficiency:.0%}"
+    if budget := point.budget:
+        cells["days"] = "–".join(map(text.figure, budget.days_range))
+        cells |= {"cost": "–".join(map(rough, budget.cost_range))} if budget.cost_range else {}
+    return cells
+
+
+def _plan_text(point: Point) -> str:
+    if not point.layout:
+        return STATUS_NAMES[point.status]
+    return f"{point.trainer}, {layout_text(point.layout, brief=True)}"
+
+
+def answers(sweep: Sweep) -> Iterator[str]:
+    """Of the points that were tried."""
+    for series in sweep.series:
+        prefix = f"With {place_text(series.at)}: " if series.at else ""
+        yield prefix + _scaling_text(sweep, series)
+    if sweep.fastest is not None:
+        yield f"Fastest: {place_text(sweep.points[sweep.fastest].at)}."
+    limit = sweep.deadline_days
+    within = f" within {limit:.4g} day{'s' * (limit != 1)}" if limit else ""
+    budgets = [(point.budget, point) for point in sweep.points if point.budget]
+    if sweep.cheapest is not None and (budget := (point := sweep.points[sweep.cheapest]).budget):
+        price = f"cost {cost_text(budget)}" if budget.cost_range else f"{rough(budget.device_hours)} device-hours"
+        risk = " The slow end of that range misses the deadline." if limit and budget.days_range[1] > limit else ""
+        yield f"Cheapest{within}: {place_text(point.at)}, with {days_text(budget)} and {price}.{risk}"
+    elif limit and budgets:
+        budget, point = min(budgets, key=lambda pair: pair[0].days)
+        yield f"No point ends{within}. The quickest, {place_text(point.at)}, takes {days_text(budget)}."
+
+
+def _size_text(point: Point) -> str:
+    devices = f"{point.devices:,} device{'s' * (point.devices != 1)}"
+    return f"{point.nodes:,} node{'s' * (point.nodes != 1)} ({devices})"
+
+
+def _scaling_text(sweep: Sweep, series: Series) -> str:
+    if series.fewest_nodes is None or series.scales_to is None:
+        return "No size has a plan."
+    least = " Nothing smaller was tried." if series.fewest_nodes == series.points[0] else ""
+    fewest = f"Fewest that fit: {_size_text(sweep.points[series.fewest_nodes])}.{least}"
+    fitting = [index for index in series.points if sweep.points[index].prediction]
+    last = _size_text(sweep.points[series.scales_to])
+    if series.scales_to == fitting[-1]:
+        return f"{fewest} Scaling still pays at {last}." if len(fitting) > 1 else fewest
+    return f"{fewest} Scaling stops paying after {last}: past it a device does under {PAYS:.0%} of its best."
+
+
+def notes(sweep: Sweep) -> list[str]:
+    found = [f"{place_text(point.at)}: {' '.join(point.reason.split())}" for point in sweep.points if point.reason]
+    points = [point for point in sweep.points if point.prediction]
+    batch_keys = {"job.global_batch", "job.batch_tokens", "job.seq_len"}
+    if len({point.global_batch for point in points}) > 1 and not batch_keys & set(sweep.over):
+        found.append("The default batch differs between these points. Give --global-batch to hold it still.")
+    if any(point.budget and point.budget.cost is None for point in points):
+        found.append("Points without cluster.price_per_device_hour have no cost, and rank after those that have one.")
+    sentences: dict[str, list[Point]] = {}
+    for point in points:
+        for sentence in [*point.notes, *(caveat_notes(point.prediction) if point.prediction else ())]:
+            sentences.setdefault(sentence, []).append(point)
+    for sentence, holders in sentences.items():
+        where = place_text(holders[0].at) if len(holders) == 1 else f"{len(holders)} points"
+        found.append(sentence if len(holders) == len(points) else f"{where}: {sentence}")
+    return found
+
+
+def sweep_csv(sweep: Sweep) -> str:
+    """With a byte order mark, without which Excel reads UTF-8 as its local code page."""
+    file = io.StringIO()
+    rows = [{**point.at, **_record(point)} for point in sweep.points]
+    csv.writer(file).writerows([map(_csv_cell, row) for row in (rows[0], *(each.values() for each in rows))])
+    return f"\ufeff{file.getvalue()}"
+
+
+def _record(point: Point) -> dict[str, Any]:
+    def take(part: object, *names: str) -> dict[str, Any]:
+        return {name: getattr(part, name, None) for name in names}
+
+    def ranged(part: object, name: str, key: str, label: Callable[[str], str]) -> dict[str, Any]:
+        low, high = getattr(part, key, None) or (None, None)
+        return take(part, name) | {label("low"): low, label("high"): high}
+
+    return {
+        **take(point, "status", "nodes", "devices", "global_batch", "trainer"),
+        "layout": point.layout and layout_text(point.layout),
+        **ranged(point.prediction, "step_time_s", "step_time_range_s", "step_time_{}_s".format),
+        **take(point.prediction, "samples_per_s", "tokens_per_s", "mfu", "peak_memory_gib"),
+        **ranged(point.budget, "days", "days_range", "days_{}".format),
+        **ranged(point.budget, "cost", "cost_range", "cost_{}".format),
+        **take(point.budget, "device_hours", "goodput"),
+        **take(point, "efficiency", "reason"),
+    }
+
+
+def _csv_cell(value: object) -> str:
+    """A spreadsheet would run text that starts as a formula does; after an apostrophe it stays text."""
+    if isinstance(value, str):
+        return f"'{value}" if value.startswith(_FORMULA_STARTS) or value.lstrip().startswith(_FORMULA_STARTS) else value
+    return "" if value is None else f"{value:.9g}" if isinstance(value, float) else value_text(value)

@@ -1,0 +1,60 @@
+"""Runs independent searches on every core."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+
+_tasks: Sequence[Callable[[], Any]] = ()  # in a worker, which gets them all once, so that they share what they hold
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def run_all(tasks: Sequence[Callable[[], Result]], report: Callable[[float], None]) -> list[Result]:
+    """The tasks' results in their order. An error or an interrupt stops every worker at once."""
+    results: dict[int, Result] = {}
+    if (count := min(usable_cores(), len(tasks))) <= 1:
+        for index, task in enumerate(tasks):
+            results[index] = task()
+            report(len(results) / len(tasks))
+        return list(results.values())
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")  # a fork imports nothing
+    others = set(multiprocessing.active_children())
+    with ProcessPoolExecutor(count, context, _start_worker, (tasks,)) as pool:
+        try:
+            places = {pool.submit(_run, index): index for index in range(len(tasks))}
+            for future in as_completed(places):
+                results[places[future]] = future.result()
+                report(len(results) / len(tasks))
+        except BaseException:
+            for worker in set(multiprocessing.active_children()) - others:
+                worker.kill()
+            raise
+    return [results[index] for index in range(len(tasks))]
+
+
+def _start_worker(tasks: Sequence[Callable[[], Any]]) -> None:
+    global _tasks
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    _tasks = tasks
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _run(index: int) -> Any:
+    return _tasks[index]()
