@@ -8,7 +8,7 @@ from math import gcd
 from planner.model.architecture import architecture_of
 from planner.model.graph import Model
 from planner.plan.layout import DEFAULT_RANK_ORDER
-from planner.targets import common
+from planner.targets import common, exchange
 from planner.targets.target import Case, Target
 
 
@@ -84,6 +84,8 @@ PYTORCH = Target(
         "schedule": ("1f1b", "interleaved", "zero-bubble", "gpipe"),
         "rank_order": (DEFAULT_RANK_ORDER, "tp-cp-pp-dp"),
         "in_network": ("none", "shards", "replicas"),
+        "compression": ("none", "bf16", "fp16", "int8", "powersgd"),
+        "sync": ("synchronous", "local-sgd", "diloco"),
     },
     per_layer="free",
     uneven_stages=True,
@@ -112,6 +114,9 @@ PYTORCH = Target(
         common.zero_bubble_keeps_activations,
         common.fsdp_shards_over_cp,
         common.buckets_belong_to_ddp,
+        exchange.hooks_belong_to_ddp,
+        exchange.listed_buckets_belong_to_ddp,
+        exchange.copies_train_apart,
         common.process_wide_in_network,
     ),
 )

@@ -103,6 +103,7 @@ def test_the_exported_script_trains_given_weights_and_saves_the_whole_model(cli,
 
 
 @pytest.mark.slow
-def test_the_exported_script_trains_a_factory(cli, plan_file, stack, port, tmp_path):
-    plan = plan_file(2, "zero=0", "--set", "optimizer=muon", model=stack)
+@pytest.mark.parametrize(("fix", "optimizer"), [("zero=0", "muon"), ("tp=2,zero=3", "sgd")])
+def test_the_exported_script_trains_a_factory(cli, plan_file, stack, port, fix, optimizer, tmp_path):
+    plan = plan_file(2, fix, "--set", f"optimizer={optimizer}", model=stack)
     assert launched(cli, plan, tmp_path / "out", port).keys() == example(load_plan(plan))[0].state_dict().keys()
