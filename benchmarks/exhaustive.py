@@ -23,7 +23,7 @@ def drafts_of(space: Space) -> list[Draft]:
         space.micro_batches, space.switches, space.shardings, space.schedules,
     ):  # fmt: skip
         drafts = [child for draft in drafts for child in level(draft)]
-    late = {"bucket_mib": 0, "sync_period": 1, "priority": False}
+    late = {"bucket_mib": 0, "buckets": "", "priority": False}
     return [draft for draft in drafts if space.decided(draft, late)]
 
 

@@ -61,6 +61,10 @@ class Setting:
         compiled = self.job.compile and (op.kind != "loss" or self.software.compiles_loss)
         return op.kind in self.software.eager and not compiled
 
+    def is_unfused(self, op: Op) -> bool:
+        biased = bool(op.attention and op.attention.bias)
+        return self.job.attention == "unfused" or (biased and not self.software.fused_bias)
+
     def parts(self, op: Op) -> int:
         return 1 if self.software.fused_matmuls or op.experts else op.parts
 
@@ -122,7 +126,7 @@ def op_cost(op: Op, setting: Setting) -> OpCost:
     if op.kind in ("matmul", "conv"):
         cost = _matmul(op, setting)
     elif op.kind == "attention":
-        cost = _unfused_attention(op, setting) if setting.job.attention == "unfused" else _attention(op, setting)
+        cost = _unfused_attention(op, setting) if setting.is_unfused(op) else _attention(op, setting)
     else:
         cost = _elementwise(op, setting)
     if setting.training == "frozen":
@@ -187,9 +191,11 @@ def _matmul(op: Op, setting: Setting) -> OpCost:
     element_bytes, parts = kernels.element_bytes, setting.parts(op)
     count = op.experts / shard.ep if op.experts else 1
     fp8 = job.precision == "fp8" and setting.in_block and op.name != "router"
-    scale = parts * (1 / kernels.constants.conv_rate if op.kind == "conv" else 1)
+    scale = parts * (1 / kernels.conv_rate if op.kind == "conv" else 1)
     if op.kind == "matmul" and not op.experts:
         scale *= kernels.alignment_slowdown(width_in, width_out)
+    elif op.experts and shard.autocast:  # autocast does not cover grouped matmuls, which stay on the CUDA cores
+        scale *= kernels.device.fp16_tflops / kernels.device.fp32_tflops
     m, k, n = rows / count, width_in, width_out / parts
     forward_s = scale * kernels.matmul_s(m, k, n, count, fp8=fp8)
     input_s = scale * kernels.matmul_s(m, n, k, count, fp8=fp8)

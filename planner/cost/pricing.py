@@ -137,7 +137,7 @@ class Pricing:
 
     def state(self, unit: Unit, site: Site, layout: Layout) -> State:
         counts = self.parameters(unit, layout)
-        key = (id(counts), id(site), layout.zero, layout.offload, layout.local_weights)
+        key = (id(counts), id(site), layout.zero, layout.offload, layout.local_weights, layout.compression, layout.sync)
         if key not in self.memo:
             common = (self.kernels(site.device), self.software, self.job, layout, self.cluster.devices_per_node)
             state = state_of(counts[0], site.dense, *common)

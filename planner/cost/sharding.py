@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from planner.cost.compression import ZEROPP_GRADIENT_BYTES, ZEROPP_WEIGHT_BYTES
 from planner.cost.pricing import Pricing
 from planner.cost.sites import Call, Group, Site, algorithm_for
 from planner.cost.state import gathers_each_pass, gradient_bytes, reduces_each_pass
 from planner.cost.units import Unit
 from planner.plan.layout import Layout
-
-SHARDING_LAUNCHES = 4  # a gather or a reduction of shards costs the host as much as so many collectives: hooks, copies
+from planner.plan.lossy import PERIODIC
 
 
 class Sharded(NamedTuple):
@@ -48,7 +48,16 @@ def _sharded(pricing: Pricing, unit: Unit, site: Site, layout: Layout, frees: bo
     reshard = frees and trains and (unit.role == "block" or software.sharding == "zero")
     gather, regather, reduce = _calls(pricing, unit, site, layout, reshard)
     copy_s = pricing.kernels(site.device).stream_s(2 * state.gathered_bytes, 0)
-    hooks_s = SHARDING_LAUNCHES * pricing.collective_launch_s
+    quantising_s = 0.0
+    if layout.compression == "zero++":  # gathered weights are widened again; gradients are quantised twice and summed
+        copy_s, quantising_s = 1.75 * copy_s, copy_s
+    hooks_s = pricing.constants.sharding_launch_s * pricing.cluster.calibration.host_scale
+    cast_s = packing_s = 0.0
+    if state.gathered_bytes and software.sharding == "fsdp":  # shards are cast to be gathered; gradients are packed
+        trained, kernels = owned[0].trained + owned[1].trained, pricing.kernels(site.device)
+        packed_bytes = trained * (pricing.element_bytes + gradient_bytes(software, pricing.job, layout))
+        cast_s = kernels.stream_s(1.5 * state.gradient_bytes, 0)
+        packing_s = kernels.stream_s(packed_bytes + 3 * state.gradient_bytes, 0)
 
     out_bytes = back_bytes = working_bytes = 0.0
     if layout.offload in ("optimizer", "parameters") and reduces_each_pass(software, layout):
@@ -63,8 +72,8 @@ def _sharded(pricing: Pricing, unit: Unit, site: Site, layout: Layout, frees: bo
         sum([call.time_s for call in gather]),
         sum([call.time_s for call in regather]),
         sum([call.time_s for call in reduce]),
-        copy_s,
-        copy_s * reshard,
+        copy_s + cast_s,
+        (copy_s + cast_s) * reshard + packing_s + quantising_s,
         hooks_s * bool(state.gathered_bytes),
         hooks_s * (bool(reduce) + bool(regather)),
         out_bytes,
@@ -83,19 +92,22 @@ def _calls(
     gather, regather, reduce = [], [], []
     software = pricing.software
     if reduces_each_pass(software, layout):
-        reduced_bytes = gradient_bytes(software, pricing.job, layout)
+        # ZeRO++'s two all-to-alls, within and then between the nodes, load the links as a reduce-scatter does.
+        quantised = layout.compression == "zero++"
+        reduced_bytes = ZEROPP_GRADIENT_BYTES if quantised else gradient_bytes(software, pricing.job, layout)
         for counts, sharing in zip(pricing.parameters(unit, layout), (site.dense, site.routed), strict=True):
             whole_bytes = counts.trained * pricing.element_bytes + counts.frozen_bytes
             whole_bytes -= counts.fp8 if counts.trained else 0  # fp8 weights are cast before they are gathered
             if whole_bytes and gathers_each_pass(software, layout):
-                gather.append(Call("weights", "all_gather", sharing.shards, whole_bytes, layout.all_gather))
+                sent_bytes = whole_bytes * (ZEROPP_WEIGHT_BYTES / pricing.element_bytes if quantised else 1)
+                gather.append(Call("weights", "all_gather", sharing.shards, sent_bytes, layout.all_gather))
                 if reshard:
                     group = sharing.local if layout.local_weights else sharing.shards
-                    regather.append(Call("weights", "all_gather", group, whole_bytes, layout.all_gather))
+                    regather.append(Call("weights", "all_gather", group, sent_bytes, layout.all_gather))
             if counts.trained:
                 size_bytes = counts.trained * reduced_bytes
                 reduce.append(shards_reduction(pricing, layout, sharing.shards, size_bytes))
-                if software.sharding == "fsdp" and sharing.copies.ranks > 1:
+                if software.sharding == "fsdp" and sharing.copies.ranks > 1 and layout.sync not in PERIODIC:
                     reduce.append(copies_reduction(layout, sharing.copies, size_bytes / sharing.shards.ranks))
     return gather, regather, reduce
 

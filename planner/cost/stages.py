@@ -95,7 +95,7 @@ def stage_cost(
         site,
         tuple(chunks),
         load,
-        gradients.exposed_s(pricing, layout, load.reductions, backward, busy),
+        gradients.exposed_s(pricing, layout, load.reductions, backward, busy) + load.coding_s,
         sum(count * state.update_s for count, state in states),
         gradients.exposed_s(pricing, layout, load.gathers, forward * gradients.overlaps_gather(pricing, layout), busy),
         _memory_bytes(pricing, layout, site, chunks, counts, in_flight),

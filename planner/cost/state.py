@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from planner.cost.compression import STATE_BYTES
 from planner.cost.kernels import Kernels
 from planner.cost.operators import NF4_BYTES
 from planner.cost.sites import Sharing
@@ -64,6 +65,8 @@ def uses_autocast(software: Software, job: Job, layout: Layout) -> bool:
 
 def gradient_bytes(software: Software, job: Job, layout: Layout) -> int:
     """Per element, as gradients are reduced."""
+    if layout.compression == "bf16" and software.gradient_buffer:  # the buffer itself is narrower
+        return 2
     wide = job.precision == "fp32" or job.precision in software.fp32_gradients or uses_autocast(software, job, layout)
     return 4 if wide else 2
 
@@ -99,6 +102,7 @@ def state_of(
         widened_bytes = 4 * (element_bytes < 4) + 4 * (reduced_bytes < 4)  # the master weight, and its gradient
         optimizer = (moment_bytes + widened_bytes) * trained / shards
     owned = trained / shards
+    optimizer += owned * (STATE_BYTES.get(layout.compression, 0) + STATE_BYTES.get(layout.sync, 0))
     update_s = kernels.stream_s(owned * (UPDATE_BYTES + 2 * moment_bytes) + gradients, 0)
     if job.optimizer == "muon":
         update_s += owned * NEWTON_SCHULZ_FLOPS * counts.short_side / kernels.flops_per_s
@@ -106,7 +110,9 @@ def state_of(
     if layout.offload in ("optimizer", "parameters"):
         host, optimizer = owned * (moment_bytes + 8), 0
         gradients = 0 if reduces_each_pass(software, layout) else gradients
-        copied_s = owned * (reduced_bytes + element_bytes) / (kernels.device.host_gb_s * 1e9 * kernels.constants.host_link)
+        copied_s = (
+            owned * (reduced_bytes + element_bytes) / (kernels.device.host_gb_s * 1e9 * kernels.constants.host_link)
+        )
         update_s = copied_s + owned * per_host * HOST_UPDATE_S
         if layout.offload == "parameters" and each_pass:
             host, weights = host + (whole_bytes if software.sharding == "zero" else counts.frozen_bytes) / shards, 0

@@ -20,6 +20,7 @@ CAUSE_NAMES = {
     "optimizer": "optimizer",
     "stragglers": "stragglers",
 }
+LONGEST_LIST = 60  # characters; a longer list of buckets is left to the saved plan
 _DEGREES = ("dp", "tp", "pp", "cp")
 _BRIEF = (
     "ep",
@@ -49,6 +50,8 @@ def layout_text(layout: Layout, *, brief: bool = False) -> str:
         shown = {
             key: value for key, value in keys.items() if key in shown or key in ("micro_batch", "zero", "recompute")
         }
+    if len(layout.buckets) > LONGEST_LIST:
+        shown["buckets"] = f"({len(layout.bucket_caps_mib)} sizes)"
     if layout.shard_size == layout.replicas:
         shown.pop("shard_size", None)
     return " ".join([degrees, *(f"{key}={value_text(v)}" for key, v in shown.items() if not brief or key in _BRIEF)])

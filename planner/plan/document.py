@@ -86,6 +86,17 @@ class Search(Record):
     solved: int = Field(description="of those, given to the ILP")
 
 
+class Lossy(Record):
+    """A method that changes what training computes. How many steps it needs is not predicted."""
+
+    method: str
+    change: str
+    convergence: str = Field(description="what its sources show, and under which assumptions")
+    against: str = Field(description="the lossless plan that it is compared with")
+    lossless_step_time_s: float
+    break_even_steps: float = Field(description="it may take so many times the steps before its gain is gone")
+
+
 class Alternative(Record):
     trainer: str
     layout: Layout
@@ -144,6 +155,7 @@ class Plan(Record):
     collectives: list[Collective]
     prediction: Prediction
     budget: Budget | None = Field(None, description="null without job.tokens")
+    lossy: Lossy | None = Field(None, description="null unless it uses a method that needs --allow")
     search: Search | None = Field(None, description="null for an estimate")
     alternatives: list[Alternative] = Field([], description="other layouts, the fastest first")
     advice: list[Advice] = Field([], description="changes of the inputs that are clearly faster")

@@ -46,6 +46,7 @@ class Layout:
     in_network: Literal["none", "shards", "replicas", "both"] = "none"
     priority: bool = False
     bucket_mib: float = 0
+    buckets: str = ""
     compression: str = "none"
     sync: str = "synchronous"
     sync_period: int = 1
@@ -66,6 +67,10 @@ class Layout:
     @property
     def expert_replicas(self) -> int:
         return self.dp * self.cp * self.tp // (self.ep * self.etp)
+
+    @property
+    def bucket_caps_mib(self) -> list[float]:
+        return [float(cap) for cap in self.buckets.split("/") if cap]
 
     def micro_batches(self, global_batch: int) -> int:
         return global_batch // (self.dp * self.micro_batch)
@@ -103,9 +108,10 @@ MEANINGS = {
     "in_network": "the data-parallel groups that the switches reduce for: none, shards or replicas",
     "priority": "other traffic goes ahead of the gradients on the network",
     "bucket_mib": "gradient bucket size; 0 is the trainer's default",
-    "compression": "of the gradients; needs --allow",
-    "sync": "how replicas synchronise; anything but synchronous needs --allow",
-    "sync_period": "steps between exchanges",
+    "buckets": "DDP's buckets in MiB, each with its own size, in the order that they are sent: 2/30/120",
+    "compression": "none, or with --allow: fp16, bf16, powersgd or zero++",
+    "sync": "synchronous, or with --allow: local-sgd or diloco",
+    "sync_period": "steps between exchanges: by default 8 for local-sgd, and 100 for diloco",
 }
 
 

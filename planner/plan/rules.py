@@ -8,10 +8,13 @@ from math import gcd
 
 from planner.model.graph import Model
 from planner.plan.layout import DEFAULT_RANK_ORDER, RANK_ORDERS, Layout
+from planner.plan.lossy import LOSSY, PERIODIC
 
 COUNTS = ("dp", "tp", "pp", "cp", "ep", "etp", "virtual_stages", "micro_batch", "shard_size", "sync_period")
 AMOUNTS = ("recompute_layers", "offload_layers", "bucket_mib")
 MAX_COUNT = 2**31
+_LOSSY_VALUES = {key: [name for name in LOSSY if LOSSY[name].key == key] for key in ("compression", "sync")}
+_SIZE = r"(?=[0.]*[1-9])\d{1,9}(\.\d{1,9})?"
 
 
 def value_objection(key: str, value: object) -> str | None:
@@ -26,6 +29,10 @@ def value_objection(key: str, value: object) -> str | None:
         return f"rank_order is '{value}'. Use {' or '.join(RANK_ORDERS)}."
     if key == "split" and not re.fullmatch(r"(\d{1,5}(/\d{1,5})*)?", str(value)):
         return f"split is '{value}'. Write the blocks of each chunk, as in 9/10/10/11."
+    if key == "buckets" and value and not re.fullmatch(rf"{_SIZE}(/{_SIZE})*", str(value)):
+        return f"buckets is '{value}'. Write each bucket's MiB, above 0, as in 2/30/120."
+    if key in _LOSSY_VALUES and value != getattr(Layout, key) and value not in _LOSSY_VALUES[key]:
+        return f"{key} is '{value}'. Use {getattr(Layout, key)}, or one of {', '.join(_LOSSY_VALUES[key])}."
     return None
 
 
@@ -96,6 +103,9 @@ def meaning_objections(model: Model, layout: Layout) -> Iterator[str]:
         yield "offload_layers counts the blocks whose activations are offloaded. Use offload=activations."
     if layout.offload_layers > model.blocks:
         yield f"offload_layers is {layout.offload_layers}, and there are {model.blocks} blocks. Use fewer."
+    if (layout.sync_period > 1) != (layout.sync in PERIODIC):
+        remedy = f"Use a period above 1 with {' or '.join(PERIODIC)}, and only there."
+        yield f"sync={layout.sync} contradicts sync_period={layout.sync_period}. {remedy}"
     if layout.cp > 1 and not model.attentions:
         yield f"Context parallelism splits attention, and {model.name} has none. Use cp=1."
 

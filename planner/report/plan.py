@@ -12,6 +12,7 @@ from planner.plan.describe import CAUSE_NAMES, layout_text
 from planner.plan.document import Alternative, Plan, Prediction
 from planner.report import text
 from planner.report.budget import budget_text
+from planner.report.lossy import lossy_text
 
 COLLECTIVE_COLUMNS = ("traffic", "collective", "algorithm", "link", "ranks", "per step", "busy")
 
@@ -22,6 +23,7 @@ def show_plan(plan: Plan) -> None:
     prediction = plan.prediction
     text.paragraph(title_text(plan), bold=True)
     field("Layout", layout_text(plan.layout))
+    field("LOSSY", lossy_text(plan))
     field("Stages", stages_text(plan))
     field("Step", step_text(prediction))
     field("Memory", memory_text(prediction))

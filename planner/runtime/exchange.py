@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook, quantization_hooks
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -17,11 +17,7 @@ from planner.plan.lossy import POWERSGD_RANK, POWERSGD_WARMUP_STEPS
 
 OUTER_RATE, OUTER_MOMENTUM = 0.7, 0.9  # of DiLoCo's Nesterov step, as in torchtitan's fault-tolerance experiment
 PACKED_ELEMENTS = 2**26  # weights that are averaged in one call, which bounds the copy that this takes
-_HOOKS = {
-    "fp16": default_hooks.fp16_compress_hook,
-    "bf16": default_hooks.bf16_compress_hook,
-    "int8": quantization_hooks.quantization_pertensor_hook,
-}
+_HOOKS = {"fp16": default_hooks.fp16_compress_hook, "bf16": default_hooks.bf16_compress_hook}
 
 
 def bucket_options(layout: Layout) -> dict[str, Any]:

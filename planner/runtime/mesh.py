@@ -29,7 +29,7 @@ def mesh_of(layout: Layout, device: torch.device) -> Mesh:
     axes = outer | {"cp": layout.cp, "tp": layout.tp}
     whole = init_device_mesh(device.type, tuple(axes.values()), mesh_dim_names=tuple(axes))
     weights = whole["dp_shards", "cp"]._flatten("shards") if layout.cp > 1 else whole["dp_shards"]
-    if data["copies"] > 1:
+    if data["copies"] > 1 and layout.sync == "synchronous":
         weights = DeviceMesh._concatenate([whole["copies"], weights])
     data_rank = whole.get_local_rank("copies") * dp_shards + whole.get_local_rank("dp_shards")
     return Mesh(device, whole, weights, whole.get_local_rank("pp"), data_rank)

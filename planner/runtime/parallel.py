@@ -26,7 +26,7 @@ from planner.plan.document import Plan
 from planner.plan.job import Job
 from planner.plan.layout import Assignment
 from planner.plan.store import assignment_of, load_plan
-from planner.runtime import strategies
+from planner.runtime import exchange, strategies
 from planner.runtime.anatomy import blocks_of, end_parameters
 from planner.runtime.context import ring_attention
 from planner.runtime.devices import local_device
@@ -130,7 +130,10 @@ class Parallel:
         self.modules: list[nn.Module] = [root.model if isinstance(root, Chunk) else root for root in self._roots]
         for root in self._roots if self._uses_fsdp else ():
             strategies.shard(root, self._mesh.weights, self._gathered_dtype, reshard=False, is_root=True)
-        if self._uses_ddp and layout.dp > 1:
+        self._averager = None
+        if layout.sync != "synchronous":
+            self._averager = exchange.Averager(model.parameters(), layout, self.mesh.get_group("copies"))
+        elif self._uses_ddp and layout.dp > 1:
             self._roots = [self._replicated(model)]
         if layout.pp > 1:
             numbers, group = range(self._mesh.stage, layout.chunks, layout.pp), self.mesh.get_group("pp")
@@ -188,14 +191,21 @@ class Parallel:
 
     def _replicated(self, model: nn.Module) -> nn.Module:
         idle = any(op.name in ("unused", "vision_tower") for op in self._recipe.graph.layers[0].body.ops)
-        return DistributedDataParallel(
+        replicated = DistributedDataParallel(
             model,
             process_group=self.mesh.get_group("copies"),
             **{_BUFFER_SYNC: False},  # type: ignore[arg-type]
             gradient_as_bucket_view=True,
             find_unused_parameters=idle,
-            bucket_cap_mb=max(round(self._layout.bucket_mib), 1) if self._layout.bucket_mib else None,
+            **exchange.bucket_options(self._layout),
         )
+        exchange.compress(replicated, self._layout.compression)
+        return replicated
+
+    def synchronise(self) -> None:
+        """Under local SGD or DiLoCo, bring the copies together now, as before saving. `step` does so once a period."""
+        if self._averager:
+            self._averager.synchronise()
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         return (each for module in self.modules for each in module.named_parameters())
@@ -216,6 +226,8 @@ class Parallel:
         if batch_of(inputs) != self.local_batch:
             message = f"The plan gives each rank {self.local_batch} samples a step, not {batch_of(inputs)}."
             raise PlannerError("bad_inputs", message, "Pass `local_batch` samples.")
+        if self._averager:
+            self._averager.before_step()
         inputs, target = tree_map_only(Tensor, lambda tensor: tensor.to(self.device), (inputs, target))
         if dtype := self._gathered_dtype:
             inputs = tree_map_only(Tensor, lambda each: each.to(dtype) if each.is_floating_point() else each, inputs)
@@ -279,17 +291,18 @@ class Parallel:
     def clip_gradients(self, max_norm: float, *, loss_scale: float = 1) -> Tensor:
         """Undo the loss's scale and clip by the whole model's gradient norm, which it returns on every rank."""
         tied = {id(root.get_parameter(name)) for root, name in self._tied}
+        together = self._layout.shard_size if self._averager else self._layout.devices  # ranks with one gradient
         squares, pieces = torch.zeros((), device=self.device), []
         for _, parameter in self.named_parameters():
             if (gradient := parameter.grad) is not None:
-                copies = self._layout.devices // self._layout.pp * (2 if id(parameter) in tied else 1)
+                copies = together // self._layout.pp * (2 if id(parameter) in tied else 1)
                 if isinstance(gradient, DTensor):
                     axes = zip(gradient.device_mesh.shape, gradient.placements, strict=True)
                     copies //= prod(size for size, placement in axes if not placement.is_replicate())
                     gradient = gradient.to_local()
                 squares += torch.linalg.vector_norm(gradient).square() / copies
                 pieces.append(gradient)
-        dist.all_reduce(squares)
+        dist.all_reduce(squares, group=self.mesh.get_group("dp_shards") if self._averager else None)
         norm = squares.sqrt() / loss_scale
         if pieces:
             torch._foreach_mul_(pieces, (max_norm / (norm + 1e-6)).clamp(max=1) / loss_scale)

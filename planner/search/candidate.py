@@ -23,7 +23,7 @@ from planner.search.strategies import Scheme, schemes_of
 from planner.search.surrogate import Surrogate
 
 EVENING_MOVES = 24
-_LATE_KEYS = ("bucket_mib", "sync_period", "priority")  # pinned, or left at their defaults
+_LATE_KEYS = ("bucket_mib", "buckets", "priority")  # pinned, or left at their defaults
 
 
 class Bounded(NamedTuple):

@@ -12,6 +12,7 @@ from planner.cluster.wiring import levels
 from planner.cost.pricing import Pricing
 from planner.plan.keys import choices
 from planner.plan.layout import DEFAULT_RANK_ORDER, Layout
+from planner.plan.lossy import usual_period
 from planner.targets.target import Case, Rule, Target
 
 Keys = dict[str, Any]
@@ -137,7 +138,11 @@ class Space:
             elif self.target.per_layer == "free":  # each layer chooses
                 zeros.remove(2)
         lossy = {key: self._allowed(key) for key in ("compression", "sync")}
-        return self.each(mesh, zero=zeros, offload=self.named("offload"), **lossy)
+        for draft in self.each(mesh, zero=zeros, offload=self.named("offload"), **lossy):
+            usual = usual_period(draft.keys["sync"])  # a longer period is always faster, so it is never searched
+            yield from self.each(
+                draft, sync_period=[usual] if usual == 1 else choices(self.fix, "sync_period") or [usual]
+            )
 
     def _allowed(self, key: str) -> list[str]:
         default = getattr(Layout, key)

@@ -24,7 +24,19 @@ _SHAPE_KEYS = (
     "tp", "cp", "cp_kind", "ep", "etp", "micro_batch", "sequence_parallel", "overlap_tp", "overlap_experts",
     "dispatcher", "loss",
 )  # fmt: skip
-_SHARDING_KEYS = ("tp", "pp", "ep", "etp", "zero", "local_weights", "offload", "overlap_grads", "compression", "sync")
+_SHARDING_KEYS = (
+    "tp",
+    "pp",
+    "ep",
+    "etp",
+    "zero",
+    "local_weights",
+    "offload",
+    "overlap_grads",
+    "compression",
+    "sync",
+    "sync_period",
+)
 
 
 class PassTotals(NamedTuple):
@@ -181,7 +193,7 @@ class Totals:
                     contention_of(pricing, site.dense.shards),
                     load.reduce_s,
                     load.gather_s,
-                    update_s / layout.pp,
+                    update_s / layout.pp + load.coding_s,
                     host_bytes / host_room_bytes,
                 )
             )

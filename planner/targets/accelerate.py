@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from planner.targets import common, huggingface
+from planner.targets import common, exchange, huggingface
 from planner.targets.target import Case, Target
 
 
@@ -72,6 +72,7 @@ ACCELERATE = Target(
         "offload": ("none", "parameters"),
         "loss": ("plain", "chunked"),
         "in_network": ("none", "shards", "replicas"),
+        "compression": ("none", "bf16", "fp16", "powersgd"),
     },
     per_layer="none",
     uneven_stages=False,
@@ -104,6 +105,7 @@ ACCELERATE = Target(
         _someone_recomputes,
         huggingface.chunked_loss_needs_liger,
         common.buckets_belong_to_ddp,
+        exchange.hooks_belong_to_ddp,
         common.process_wide_in_network,
     ),
 )

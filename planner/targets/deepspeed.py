@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from planner.targets import common, huggingface
+from planner.targets import common, exchange, huggingface
 from planner.targets.target import Case, Target
 
 AUTOEP_FAMILIES = ("deepseek_v2", "deepseek_v3", "mixtral", "qwen2_moe", "qwen3_moe")
@@ -147,6 +147,7 @@ DEEPSPEED = Target(
         "offload": ("none", "optimizer", "parameters"),
         "loss": ("plain", "chunked"),
         "in_network": ("none", "shards", "replicas"),
+        "compression": ("none", "zero++"),
     },
     per_layer="none",
     uneven_stages=True,
@@ -177,6 +178,7 @@ DEEPSPEED = Target(
         _someone_recomputes,
         huggingface.chunked_loss_needs_liger,
         _buckets_belong_to_zero,
+        exchange.zeropp_needs_zero_3,
         common.process_wide_in_network,
     ),
 )

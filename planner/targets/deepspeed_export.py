@@ -84,6 +84,8 @@ def _zero(case: Case) -> dict[str, Any]:
         zero["reduce_bucket_size"] = max(1, round(layout.bucket_mib * 2**20 / element_bytes))
     if layout.local_weights:
         zero["zero_hpz_partition_size"] = case.cluster.devices_per_node
+    if layout.compression == "zero++":
+        zero |= {"zero_quantized_weights": True, "zero_quantized_gradients": True}
     if layout.offload != "none":
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": True}
     if layout.offload == "parameters":

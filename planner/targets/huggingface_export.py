@@ -7,6 +7,7 @@ from typing import Any
 
 from planner.files import to_json
 from planner.model.architecture import architecture_of
+from planner.plan.lossy import POWERSGD_RANK, POWERSGD_WARMUP_STEPS
 from planner.targets.export import LEARNING_RATE, OUTPUT_DIR, TRAIN_STEPS, Setting, attention_kernel, render
 from planner.targets.target import Case
 
@@ -87,6 +88,7 @@ def files(case: Case, software: str, arguments: dict[str, Any], **values: object
         "huggingface.py.j2",
         job=job,
         layout=case.layout,
+        powersgd={"matrix_approximation_rank": POWERSGD_RANK, "start_powerSGD_iter": POWERSGD_WARMUP_STEPS},
         auto_class=auto_class if case.model.config else None,
         attention=attention_implementation(case, software),
         compute_dtype=DTYPES[job.precision or "bf16"],

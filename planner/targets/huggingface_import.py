@@ -66,6 +66,11 @@ def _read_zero(config: Settings, reading: Reading) -> None:
     if zero and layout["pp"] == 1:  # elsewhere DeepSpeed has no choice
         layout["overlap_grads"] = overlap
     layout["local_weights"] = config.count("zero_optimization.zero_hpz_partition_size", 1, least=0) > 1
+    alone = all(layout[key] == 1 for key in ("tp", "cp", "ep")) and reading.job.get("precision") != "fp32"
+    quantised = [f"zero_optimization.zero_quantized_{kind}" for kind in ("weights", "gradients")]
+    both = all(config.values.get(name) for name in quantised)  # one of them alone stays among the unused settings
+    if zero == 3 and alone and both and all(map(config.flag, quantised)):
+        layout["compression"] = reading.job["allow"] = "zero++"
     optimizer = config.choice("zero_optimization.offload_optimizer.device", _OFFLOADS, False)
     optimizer |= config.flag("zero_optimization.cpu_offload")
     parameters = config.choice("zero_optimization.offload_param.device", _OFFLOADS, False) and zero == 3

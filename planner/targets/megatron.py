@@ -7,7 +7,7 @@ from planner.model.architecture import architecture_of
 from planner.model.graph import Model
 from planner.plan.job import Job
 from planner.plan.layout import DEFAULT_RANK_ORDER
-from planner.targets import common
+from planner.targets import common, exchange
 from planner.targets.target import Case, Target
 
 DECODERS = (
@@ -248,6 +248,7 @@ MEGATRON = Target(
         "loss": ("fused",),
         "rank_order": (DEFAULT_RANK_ORDER, "tp-cp-pp-dp"),
         "in_network": ("none", "shards", "replicas"),
+        "compression": ("none", "bf16"),
     },
     accepts={"loss": ("plain",)},
     per_layer="leading",
@@ -273,6 +274,7 @@ MEGATRON = Target(
         _cp_kind_suits_the_attention,
     ),
     rules=(
+        exchange.megatron_narrows_fp32_gradients,
         _sharding_suits_the_optimizer,
         _fsdp_stands_alone,
         _optimizer_instances_divide_the_experts,

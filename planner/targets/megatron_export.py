@@ -104,8 +104,10 @@ def _sharding_flags(case: Case) -> Iterator[Flag]:
         yield "--num-distributed-optimizer-instances", instances
     if layout.overlap_grads:
         yield ("--overlap-grad-reduce", "--overlap-param-gather") if layout.zero else ("--overlap-grad-reduce",)
+    if narrowed := layout.compression == "bf16":
+        yield ("--grad-reduce-in-bf16",)
     if layout.bucket_mib:
-        element_bytes = gradient_bytes(case.job.precision, MEGATRON.software)
+        element_bytes = 2 if narrowed else gradient_bytes(case.job.precision, MEGATRON.software)
         yield "--ddp-bucket-size", max(1, round(layout.bucket_mib * 2**20 / element_bytes))
     if layout.in_network != "none":
         yield "--use-sharp", "--sharp-enabled-group", "dp_replica" if instances > 1 else "dp"

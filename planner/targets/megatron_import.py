@@ -223,8 +223,12 @@ def _read_sharding(flags: Settings, reading: Reading) -> None:
     if zero == 1 and layout["overlap_grads"] and not flags.switch("overlap_param_gather"):
         reading.notes.append("It is priced with --overlap-param-gather, which it lacks: add that flag.")
     reading.optimizer_instances = flags.count("num_distributed_optimizer_instances", 1)
+    element_bytes = gradient_bytes(precision := str(reading.job["precision"]), MEGATRON.software)
+    if precision in ("bf16", "fp8") and zero < 2 and flags.switch("grad_reduce_in_bf16"):
+        layout["compression"] = reading.job["allow"] = "bf16"
+        element_bytes = 2
     if (elements := flags.optional("ddp_bucket_size")) and layout["overlap_grads"] and zero < 2:
-        layout["bucket_mib"] = elements * gradient_bytes(str(reading.job["precision"]), MEGATRON.software) / 2**20
+        layout["bucket_mib"] = elements * element_bytes / 2**20
     group = flags.get("sharp_enabled_group")
     if flags.switch("use_sharp"):
         layout["in_network"] = "shards" if zero and group != "dp_replica" else "replicas"

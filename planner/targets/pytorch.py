@@ -84,7 +84,7 @@ PYTORCH = Target(
         "schedule": ("1f1b", "interleaved", "zero-bubble", "gpipe"),
         "rank_order": (DEFAULT_RANK_ORDER, "tp-cp-pp-dp"),
         "in_network": ("none", "shards", "replicas"),
-        "compression": ("none", "bf16", "fp16", "int8", "powersgd"),
+        "compression": ("none", "bf16", "fp16", "powersgd"),  # its 8-bit hook raises IndexError on gloo
         "sync": ("synchronous", "local-sgd", "diloco"),
     },
     per_layer="free",

@@ -16,7 +16,7 @@ def export(case: Case, assignment: Assignment) -> Export:
     """The script reads the layout from plan.json, which the export's folder also gets."""
     has_config = bool(case.model.config) and not case.model.factory
     return Export(
-        files={SCRIPT_FILE: render("pytorch.py.j2", job=case.job, has_config=has_config)},
+        files={SCRIPT_FILE: render("pytorch.py.j2", job=case.job, layout=case.layout, has_config=has_config)},
         program=(Beside(SCRIPT_FILE),),
         settings=(*[WEIGHTS] * has_config, LEARNING_RATE, TRAIN_STEPS, OUTPUT_DIR),
         environment={"CUDA_DEVICE_MAX_CONNECTIONS": None},

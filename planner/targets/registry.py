@@ -20,7 +20,7 @@ TARGETS = {target.name: target for target in (MEGATRON, DEEPSPEED, TORCHTITAN, A
 # Keys that no target lists: degrees and sizes are bounded by rules, and algorithms by the links that a group spans.
 _UNLISTED = {
     "dp", "tp", "pp", "cp", "ep", "etp", "virtual_stages", "micro_batch", "shard_size", "recompute_layers", "split",
-    "offload_layers", "all_reduce", "all_gather", "reduce_scatter", "bucket_mib", "sync_period",
+    "offload_layers", "all_reduce", "all_gather", "reduce_scatter", "bucket_mib", "buckets", "sync_period",
 }  # fmt: skip
 LISTED_KEYS = tuple(field.name for field in fields(Layout) if field.name not in _UNLISTED)
 
@@ -54,6 +54,8 @@ def _values_not_offered(target: Target, layout: Layout) -> Iterator[str]:
         yield f"{target.name} has no interleaved schedule. Use virtual_stages=1."
     if layout.recompute_layers and target.per_layer == "none":
         yield f"{target.name} recomputes all blocks alike. Use recompute_layers=0, or the megatron or pytorch target."
+    if layout.buckets and target is not PYTORCH:
+        yield f"{target.name} takes no list of buckets. Use bucket_mib, or the pytorch target."
     if layout.offload_layers and "activations" not in target.values("offload"):
         yield f"{target.name} does not offload activations. Use offload_layers=0."
 

@@ -15,25 +15,32 @@ from planner.model.graph import Model
 from planner.plan.document import Plan
 from planner.plan.keys import refusal
 from planner.plan.layout import Assignment, Layout
+from planner.plan.lossy import lossy_name, usual_period
 from planner.plan.rules import idle_keys, meaning_objections, shape_objections
 from planner.plan.split import blocks_of, implied_assignment, split_text
 from planner.plan.store import assignment_of
 from planner.targets.registry import TARGETS, assignment_objections, objections, target_named
 from planner.targets.target import Case, Target
 from planner.workflows.inputs import Inputs, inputs_of
+from planner.workflows.lossy import require_consent
 from planner.workflows.plans import plan_of, pricing_for
 
 # A trainer's usual value of these may be refused in some layouts, and then the next is taken.
 _FLEXIBLE = ("zero", "sequence_parallel", "cp_kind", "schedule", "overlap_grads", "loss")
 # The keys of a saved layout that no longer hold when one of the others is changed.
 FOLLOWERS = {
-    "dp": ("shard_size", "in_network"),
+    "dp": ("shard_size", "in_network", "buckets"),
     "tp": ("etp", "sequence_parallel", "overlap_tp"),
     "pp": ("split", "virtual_stages", "schedule"),
     "virtual_stages": ("split", "schedule"),
     "schedule": ("virtual_stages", "split"),
     "sequence_parallel": ("overlap_tp",),
-    "zero": ("shard_size", "local_weights"),
+    "zero": ("shard_size", "local_weights", "bucket_mib", "buckets"),
+    "bucket_mib": ("buckets",),
+    "buckets": ("bucket_mib",),
+    "overlap_grads": ("bucket_mib",),
+    "compression": ("buckets",),
+    "sync": ("sync_period", "buckets", "bucket_mib"),
     "recompute": ("recompute_layers",),
     "recompute_layers": ("recompute",),
     "offload": ("offload_layers",),
@@ -80,6 +87,7 @@ def step_of(plan: Plan) -> Step:
 
 def priced(inputs: Inputs, target: Target, assignment: Assignment) -> Step:
     """Refuses an assignment that cannot run."""
+    require_consent(inputs.job, [lossy_name(assignment.layout)])
     case = Case(inputs.model, inputs.cluster, inputs.job, assignment.layout)
     for reasons in (_objections(target, case), assignment_objections(target, case, assignment)):
         if reason := next(iter(reasons), None):
@@ -125,6 +133,7 @@ def plain_layout(model: Model, devices: int, keys: Mapping[str, Any]) -> Layout:
         "schedule": "interleaved" if rounds > 1 else "1f1b",
         "zero": zero,
         "shard_size": dp * layout.cp if zero else 1,
+        "sync_period": usual_period(layout.sync),
         "recompute": "mixed" if layout.recompute_layers else "none",
         "offload": "activations" if layout.offload_layers else "none",
         "offload_layers": model.blocks - 1 if layout.offload == "activations" else 0,

@@ -74,9 +74,13 @@ def export_plan(
         nodes=inputs.cluster.nodes,
         written=write_folder(folder, launch, slurm=slurm),
         prediction=prediction,
-        notes=[*_differences(plan, target, assignment, prediction), *launch.notes],
+        notes=[*_differences(plan, target, assignment, prediction), *launch.notes, *_lossy_notes(plan)],
         warnings=[] if prediction.fits else [f"The plan is predicted not to fit: {_shortfall(prediction)}."],
     )
+
+
+def _lossy_notes(plan: Plan) -> list[str]:
+    return [f"It switches on {plan.lossy.method}, which is lossy: {plan.lossy.change}."] if plan.lossy else []
 
 
 def _on_hosts(inputs: Inputs, hosts: str | None, path: Path) -> Inputs:

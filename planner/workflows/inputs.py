@@ -19,8 +19,10 @@ from planner.model.record import model_of
 from planner.plan.document import Plan
 from planner.plan.job import Job
 from planner.plan.keys import LAYOUT_KEYS, count_of, layout_key, pinned
+from planner.plan.lossy import allowed_names
 from planner.plan.store import is_plan, load_plan
 from planner.targets.registry import TARGETS
+from planner.workflows.lossy import require_consent
 from planner.workflows.profile import resolve_model
 
 Settings = Mapping[str, Any]  # dotted keys as after --set; `fix` holds a mapping of layout keys
@@ -182,6 +184,8 @@ def _completed(inputs: Inputs) -> Inputs:
     }
     defaults = {key: value for key, value in defaults.items() if getattr(job, key) is None and value is not None}
     job = job.model_copy(update=defaults)
+    job = job.model_copy(update={"allow": allowed_names(job.allow)})
+    require_consent(job)
     _check(model, cluster, job)
     return replace(inputs, job=job, assumed=tuple(dict.fromkeys((*inputs.assumed, *defaults))))
 

@@ -21,6 +21,7 @@ from planner.plan.split import chunk_ranges
 from planner.targets.target import Target
 from planner.workflows.budget import budget_of
 from planner.workflows.inputs import Inputs
+from planner.workflows.lossy import lossy_of
 
 TRAFFIC = ("tensor", "context", "expert", "pipeline", "weights", "gradients", "embedding")
 
@@ -44,6 +45,7 @@ def plan_of(inputs: Inputs, trainer: str, step: Step) -> Plan:
         collectives=_collectives(step),
         prediction=prediction,
         budget=budget_of(inputs.job, inputs.cluster, prediction),
+        lossy=lossy_of(step),
         notes=[*assumptions(inputs.cluster), *_notes(step)],
     )
 

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from planner.cost.step import Step
 from planner.plan.describe import why_slower
 from planner.plan.document import Alternative, Plan, Prediction, Search
 from planner.search.search import ROUGH, THOROUGH, Goal, Outcome, mesh_of
-from planner.workflows import baselines
+from planner.targets.registry import TARGETS
+from planner.workflows import baselines, lossy
 from planner.workflows.advice import advice_for
 from planner.workflows.contest import Contest, Entry
 from planner.workflows.estimate import priced
 from planner.workflows.inputs import Inputs
+from planner.workflows.merge import with_best_buckets
 from planner.workflows.plans import plan_of, prediction_of
 from planner.workflows.shortfall import failure
 from planner.workflows.unused import unused_notes
@@ -32,12 +35,28 @@ def recommend_plan(inputs: Inputs, top: int = TOP, report: Report = _quiet) -> P
     """`report` hears the share of the work that is done."""
     contest, entries = finished_contest(inputs, lambda share: report(0.6 * share))
     plan, step = chosen_plan(contest, entries, top, report)
-    notes = [*plan.notes, *unused_notes(step, entries[0].target)]
+    notes = [*plan.notes, *unused_notes(step, TARGETS[plan.trainer]), *lossy.allowed_notes(inputs.job, step.layout)]
     return plan.model_copy(update={"advice": advice_for(contest, step), "notes": notes})
 
 
 def chosen_plan(contest: Contest, entries: list[Entry], top: int = TOP, report: Report = _quiet) -> tuple[Plan, Step]:
     """The best of a finished contest's finalists. All that `recommend` adds to it is advice."""
+    plan, step = _best_finalist(contest, entries, top, report)
+    if not plan.lossy:
+        return plan, step
+    job = contest.inputs.job
+    exact = Contest.of(replace(contest.inputs, job=lossy.without_lossy(job)))
+    if not (rivals := exact.run(THOROUGH)):
+        return plan, step
+    rival, rival_step = _best_finalist(exact, rivals, top, _quiet)
+    if step.time_s > rival_step.time_s * (1 - lossy.WORTH) and not lossy.is_pinned(job):
+        return rival.model_copy(update={"job": job}), rival_step
+    against = {"lossless_step_time_s": rival_step.time_s, "break_even_steps": rival_step.time_s / step.time_s}
+    marked = plan.lossy.model_copy(update=against | {"against": "the best lossless plan"})
+    return plan.model_copy(update={"lossy": marked}), step
+
+
+def _best_finalist(contest: Contest, entries: list[Entry], top: int, report: Report) -> tuple[Plan, Step]:
     inputs = contest.inputs
     searcher, margin = entries[0].searcher, contest.margin
     uniform, apart = baselines.best_uniform(contest, entries[0]), baselines.planned_apart(contest, entries[0])
@@ -50,6 +69,7 @@ def chosen_plan(contest: Contest, entries: list[Entry], top: int = TOP, report: 
         if fallback.time_s < best.time_s:
             best, fallback = fallback, _fallback(Entry(searcher, fallback))
     report(0.9)
+    best = with_best_buckets(best, searcher.target)
     step = priced(inputs, searcher.target, best.assignment)  # as `estimate` would, with every rule
     plan = plan_of(inputs, searcher.target.name, step)
     alternatives = list(_alternatives(plan, top, finalists, fallback, entries[1:]))

@@ -89,6 +89,9 @@ def verify(plan: Plan, timeout_s: float, progress: Callable[[float], None] = lam
     if plan.job.adapter != "none":
         message = "The plan trains adapters, which only your own script adds to the model."
         raise PlannerError("bad_value", message, "Verify its layout in a plan made with --set job.adapter=none.")
+    if plan.lossy:
+        message = f"The plan uses {plan.lossy.method}, whose results differ from one process's by design."
+        raise PlannerError("bad_value", message, "Verify its layout in a plan made without --allow.")
     result = Verified()
     small = for_trial(recipe.graph, recipe.job, recipe.assignment, keep_ranks=bool(launched), gpus=usable_gpus())
     try:

@@ -36,6 +36,9 @@ def test_an_export_reads_back_as_its_layout(seeded, tmp_path, target, file):
             assert "switches cannot" in error.message or "NCCL cannot" in error.message  # seeded without the links
             continue
         idle = {"overlap_grads": plan.layout.overlap_grads} if case.layout.replicas == 1 else {}
+        idle |= (
+            {"compression": "none"} if target == "accelerate" else {}
+        )  # its hooks are set in code, which is not read
         assert plan.layout == replace(case.layout, **idle_keys(case.model, case.layout), **idle)
         assert (plan.job.global_batch, plan.job.optimizer) == (case.job.global_batch, case.job.optimizer)
         assert (plan.job.precision, plan.job.seq_len) == (case.job.precision, case.job.seq_len)
@@ -59,7 +62,8 @@ def test_a_script_is_priced_beside_the_recommendation(cli, tmp_path, monkeypatch
     layout, imported = plan["layout"], plan["imported"]
     assert plan["model"]["parameters"] == 8_030_261_248  # Llama 3 8B
     assert (layout["dp"], layout["tp"], layout["pp"], layout["sequence_parallel"]) == (4, 4, 2, True)
-    assert imported["unused"] == ["--grad-reduce-in-bf16"] and "$SLURM_NNODES" in imported["unresolved"]
+    assert (plan["lossy"]["method"], plan["job"]["allow"]) == ("bf16", ["bf16"])  # from --grad-reduce-in-bf16
+    assert imported["unused"] == [] and "$SLURM_NNODES" in imported["unresolved"]
     assert {"setting": "--recompute-method", "yours": "uniform", "recommended": None} in imported["changes"]
     assert imported["speedup"] > 1.2  # full recomputation alone costs a forward pass in four
     text = cli(*command).out

@@ -52,6 +52,7 @@ def check(case):
         "offload",
     )
     same(zero.zero_hpz_partition_size > 1, layout.local_weights, "hpZ")
+    same((zero.zero_quantized_weights, zero.zero_quantized_gradients), (layout.compression == "zero++",) * 2, "ZeRO++")
     same(config.expert_parallel_config.autoep_size, layout.ep, "ep")
     planned = importlib.import_module("planned")
     if layout.pp == 1:

@@ -21,6 +21,7 @@ from planner.model.config import model_from_config
 from planner.model.load import load_model
 from planner.plan.job import Job
 from planner.plan.layout import Layout
+from planner.plan.lossy import usual_period
 from planner.plan.split import implied_assignment, split_text
 from planner.targets import nccl
 from planner.targets.exporters import launch_files
@@ -66,6 +67,8 @@ STEPS = {
     },
     "accelerate": {
         "ddp": (TINY, {}, {"dp": 2, "recompute": "full", "bucket_mib": 1}),
+        "ddp-fp16-hook": (TINY, {}, {"dp": 2, "compression": "fp16"}),
+        "ddp-powersgd": (TINY, {}, {"dp": 2, "compression": "powersgd"}),
         "ddp-lora": (TINY, {"adapter": "lora"}, {"dp": 2}),
         "ddp-frozen-adafactor": (TINY, {"frozen_layers": 2, "optimizer": "adafactor"}, {"dp": 2}),
         "tp": (TINY, {}, {"tp": 2, "recompute": "full"}),
@@ -105,6 +108,7 @@ def draw_layout(rng, target, model):
         keys |= {"recompute": "mixed", "recompute_layers": 1}
     if keys.get("offload") == "activations":
         keys["offload_layers"] = 3
+    keys["sync_period"] = usual_period(keys.get("sync", ""))
     if keys.get("zero"):
         keys["shard_size"] = dp * cp // rng.choice((1, 1, 2 if dp > 2 else 1))
     keys |= rng.choice(({}, {}, {}, {"bucket_mib": 64}, {"all_reduce": "tree", "all_gather": "ring"}))

@@ -56,6 +56,9 @@ def run_rank(case, rank, port):
         same({"lora_" in name for name in trained}, {case.job.adapter == "lora"}, "whether just adapters are trained")
         first = min(int(name.partition("layers.")[2].partition(".")[0]) for name in trained if "layers." in name)
         same(first, case.job.frozen_layers, "the first block that is trained")
+        if case.layout.compression != "none":
+            hook = trainer.model_wrapped._get_ddp_logging_data()["comm_hook"]
+            same(hook, {"fp16": "fp16_compress_hook", "powersgd": "powerSGD_hook"}[case.layout.compression], "the hook")
         losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     if rank == 0:
         (case.folder / "losses.json").write_text(json.dumps(losses))

@@ -1,0 +1,50 @@
+"""`planner compare`."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from typer import Option
+
+from . import flags, options
+
+_JITTER_HELP = "Deviation of one device's step time, in percent of it. By default the cost model's own."
+
+
+def command(
+    model: options.Model,
+    cluster: options.Cluster = None,
+    nodes: options.Nodes = None,
+    devices_per_node: options.DevicesPerNode = None,
+    hosts: options.Hosts = None,
+    seq_len: options.SeqLen = None,
+    global_batch: options.GlobalBatch = None,
+    batch_tokens: options.BatchTokens = None,
+    precision: options.Precision = None,
+    set_: options.Set = None,
+    fix: options.Fix = None,
+    servers: Annotated[
+        int | None,
+        Option(
+            "--servers", metavar="K", min=1, max=2**20, help="Machines for parameter servers; by default one a node."
+        ),
+    ] = None,
+    jitter: Annotated[float | None, Option("--jitter", metavar="PERCENT", min=0, max=100, help=_JITTER_HELP)] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Rank the ways to exchange gradients in data-parallel training."""
+    from dataclasses import asdict
+
+    from planner.files import to_json
+    from planner.report.compare import show_comparison
+    from planner.workflows.compare import compare
+
+    inputs = flags.inputs_from(
+        model, cluster, set_, fix, nodes=nodes, devices_per_node=devices_per_node, hosts=hosts, seq_len=seq_len,
+        global_batch=global_batch, batch_tokens=batch_tokens, precision=precision,
+    )  # fmt: skip
+    comparison = compare(inputs, servers, None if jitter is None else jitter / 100)
+    if as_json:
+        print(to_json(asdict(comparison)), end="")
+    else:
+        show_comparison(comparison, inputs)

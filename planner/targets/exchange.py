@@ -1,0 +1,57 @@
+"""Where each trainer can switch on a lossy gradient exchange, or a list of buckets."""
+
+from __future__ import annotations
+
+from planner.plan.layout import Layout
+from planner.targets.target import Case
+
+
+def _is_ddp(layout: Layout) -> bool:
+    return not layout.zero and layout.dp == layout.devices > 1
+
+
+def hooks_belong_to_ddp(case: Case) -> str | None:
+    layout = case.layout
+    if layout.compression != "none" and not _is_ddp(layout):
+        return f"compression={layout.compression} is a DDP hook. Use zero=0 on several devices, with dp alone."
+    if layout.compression == "bf16" and not all(device.bf16 for device in case.cluster.device_kinds):
+        return "Not every device can sum bf16. Use compression=fp16."
+    if layout.compression == "powersgd" and case.job.precision == "fp16":
+        return "One overflow under fp16's loss scaling would spoil PowerSGD's residual. Use bf16 or fp32."
+    return None
+
+
+def listed_buckets_belong_to_ddp(case: Case) -> str | None:
+    layout = case.layout
+    if layout.buckets and (not _is_ddp(layout) or layout.bucket_mib or layout.compression != "none"):
+        return "A list of buckets is for DDP without compression or bucket_mib. Use zero=0, with dp alone and above 1."
+    return None
+
+
+def copies_train_apart(case: Case) -> str | None:
+    layout = case.layout
+    if layout.sync == "synchronous":
+        return None
+    if layout.dp < layout.devices or layout.shard_size == layout.dp:
+        return f"{layout.sync} averages whole copies of the model. Use dp alone, with a shard_size below it."
+    if layout.compression != "none" or layout.buckets or layout.bucket_mib:
+        return f"{layout.sync} sends weights, and no gradients. Use compression=none, without bucket sizes."
+    return None
+
+
+def zeropp_needs_zero_3(case: Case) -> str | None:
+    layout, job = case.layout, case.job
+    if layout.compression != "zero++":
+        return None
+    if layout.zero < 3 or layout.dp < layout.devices or layout.ep > 1:
+        return "ZeRO++ needs zero=3, with dp alone. Use those, or compression=none."
+    if job.precision == "fp32" or job.adapter != "none" or job.frozen_layers:
+        return "ZeRO++'s kernels quantise 16-bit weights that are all trained. Use bf16 or fp16, without adapters."
+    return None
+
+
+def megatron_narrows_fp32_gradients(case: Case) -> str | None:
+    layout = case.layout
+    if layout.compression != "none" and (case.job.precision not in ("bf16", "fp8") or layout.zero > 1):
+        return "Megatron reduces in bf16 only when it trains in bf16 or fp8, at zero 0 or 1. Use compression=none."
+    return None
