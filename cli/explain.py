@@ -28,7 +28,7 @@ def command(
     plan = load_plan(file)
     check_outputs([html, trace], [file])
     with text.progress("Planning again") as report:
-        explained = explain(plan, report)
+        explained = explain(plan, report, survey=bool(html or as_json))
     outputs = {path: render(explained) for path, render in ((html, explain_page), (trace, chrome_trace)) if path}
     for path, content in outputs.items():
         write_text(path, content)

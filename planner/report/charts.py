@@ -42,17 +42,17 @@ def round_values(low: float, high: float, most: int = 6) -> list[float]:
     return [index * step for index in range(ceil(low / step), floor(high / step) + 1)]
 
 
-def linear_scale(low: float, high: float) -> Scale:
+def linear_scale(low: float, high: float, room: float = 0.06) -> Scale:
     """With a little room at both ends, but none below zero."""
-    room = 0.06 * (high - low or high or 1)
+    room *= max(high - low, high / 10) or 1
     low, high = max(0, low - room), high + room
     return Scale(low, high, round_values(low, high))
 
 
-def log_scale(low: float, high: float) -> Scale:
+def log_scale(low: float, high: float, room: float = 0.06) -> Scale:
     if high < 4 * low:
-        return linear_scale(low, high)
-    room = (high / low) ** 0.06
+        return linear_scale(low, high, room)
+    room = (high / low) ** room
     low, high = low / room, high * room
     powers = range(floor(log10(low)), ceil(log10(high)))
     factors = (1, 2, 5) if high < 300 * low else (1,)
@@ -60,9 +60,10 @@ def log_scale(low: float, high: float) -> Scale:
 
 
 def short(value: float) -> str:
-    """For an axis: 1.5M."""
-    suffix, scale = next((s, v) for s, v in (("G", 1e9), ("M", 1e6), ("k", 1e3), ("", 1)) if value >= v or v == 1)
-    return f"{value / scale:.4g}{suffix}"
+    """To three digits: 1.5M."""
+    value = float(f"{value:.3g}")
+    suffix, scale = next((s, v) for s, v in (("B", 1e9), ("M", 1e6), ("k", 1e3), ("", 1)) if value >= v or v == 1)
+    return f"{value / scale:,g}{suffix}"
 
 
 class Part(NamedTuple):
@@ -86,8 +87,8 @@ def strip_path(spans: Iterable[tuple[float, float]], y: float, gap: int = 0) -> 
     runs: list[list[int]] = []
     for start, end in sorted(spans):
         left, right = round(GRID * max(0, start)), round(GRID * end)
-        right = max(left + 2, right - gap * (right - left >= 3 * gap))
-        if runs and left < runs[-1][1] + max(gap, 3):
+        right = max(left + 2, right - gap * (right - left >= 7 * gap))
+        if runs and left < runs[-1][1] + 3:
             runs[-1][1] = max(runs[-1][1], right)
         else:
             runs.append([left, right])

@@ -6,13 +6,14 @@ import shlex
 from collections.abc import Iterator
 
 from planner.plan.describe import CAUSE_NAMES, layout_text, value_text
+from planner.plan.layout import Layout
 from planner.report import text
 from planner.report.budget import budget_text
 from planner.report.plan import caveat_notes, field, memory_text, show_alternatives, stages_text, step_text, title_text
 from planner.workflows.explain import Explained, Explanation, WhatIf
 
 TIER_NAMES = {
-    "device": "a device's link inside its node",
+    "device": "a device's in-node link",
     "node": "a node's NICs",
     "leaf": "a leaf's uplinks",
     "pod": "a pod's links to the core",
@@ -54,14 +55,12 @@ def show_explanation(explained: Explained) -> None:
 def bound_sentences(explained: Explained) -> Iterator[str]:
     plan, step, explanation = explained
     bound, causes_s, step_s = explanation.bound, plan.prediction.time_s, plan.prediction.step_time_s
-    lead = f"The largest part of the step is {CAUSE_NAMES[bound.cause]}, at {bound.share:.0%}."
-    overheads = [cause for cause in causes_s if cause not in (bound.cause, "compute")][:2]
-    named = [f"{CAUSE_NAMES[c]} ({causes_s[c] / step_s:.1%})" for c in overheads if causes_s[c] >= NOTICEABLE * step_s]
-    yield (
-        f"{lead} Beside {'it' if bound.cause == 'compute' else 'it and compute'}, most goes to {' and '.join(named)}."
-        if named
-        else lead
-    )
+    overheads = [
+        c for c, time_s in causes_s.items() if c not in (bound.cause, "compute") and time_s >= NOTICEABLE * step_s
+    ]
+    named = " and ".join(f"{CAUSE_NAMES[cause]} ({causes_s[cause] / step_s:.1%})" for cause in overheads[:2])
+    further = f" The {'main' if bound.cause == 'compute' else 'next'} overhead is {named}." if named else ""
+    yield f"The largest part of the step is {CAUSE_NAMES[bound.cause]}, at {bound.share:.0%}.{further}"
     if plan.layout.pp > 1:
         times_s = [stage.micro_batch_s for stage in plan.stages]
         yield (
@@ -79,6 +78,10 @@ def bound_sentences(explained: Explained) -> Iterator[str]:
             f"The busiest link is {TIER_NAMES[link.tier]}, in use for {link.utilisation:.1%} of the step, "
             f"most of all by {CAUSE_NAMES.get(traffic, traffic)}."
         )
+
+
+def stage_name(rank: int, layout: Layout) -> str:
+    return f"stage {rank}" if layout.pp > 1 else "a device"
 
 
 def baseline_text(explanation: Explanation) -> str:

@@ -12,8 +12,8 @@ from planner.plan.layout import Layout
 from planner.plan.split import chunk_ranges
 from planner.report import explain, text
 from planner.report import plan as plan_view
-from planner.report.budget import budget_text, cost_text, days_text
-from planner.report.charts import Part, linear_scale, log_scale, render, stacked, strip_path
+from planner.report.budget import budget_text, days_text
+from planner.report.charts import Part, linear_scale, log_scale, render, short, stacked, strip_path
 from planner.report.timeline_chart import Label, Stroke, timeline_of
 from planner.targets.registry import TARGETS
 from planner.workflows.explain import Explained
@@ -84,9 +84,11 @@ def _tiles(plan: Plan) -> list[tuple[str, str, str, bool]]:
         ("MFU", f"{prediction.mfu:.1%}", "of the 16-bit peak", False),
         ("Peak memory", f"{prediction.peak_memory_gib:,.1f} GiB", room, not prediction.fits),
     ]
-    for name, words in {"Whole run": days_text(budget), "Cost": cost_text(budget)}.items() if budget else ():
-        figure, _, spread = words.partition(" (")
-        tiles += [(name, figure, f"likely {spread[:-1]}", False)] if words else []
+    if budget:
+        days, _, spread = days_text(budget).partition(" (")
+        tiles.append(("Whole run", days, f"likely {spread[:-1]}", False))
+    if budget and budget.cost and budget.cost_range:
+        tiles.append(("Cost", short(budget.cost), f"likely {' to '.join(map(short, budget.cost_range))}", False))
     return tiles
 
 
@@ -176,7 +178,7 @@ def _scatter(explained: Explained) -> dict[str, Any]:
     shown = {key: point for key, point in points.items() if point[1] <= SLOWEST_SHOWN * own.step_time_s}
     sizes_gib = [own.peak_memory_gib, capacity_gib, allowed_gib, *(point[0] for point in shown.values())]
     times_s = [own.step_time_s, *(point[1] for point in shown.values())]
-    across, up = linear_scale(min(sizes_gib), max(sizes_gib)), log_scale(min(times_s), max(times_s))
+    across, up = linear_scale(min(sizes_gib), max(sizes_gib)), log_scale(min(times_s), max(times_s), room=0.12)
     trainers = list(dict.fromkeys([plan.trainer, *TARGETS]))
 
     def dot(trainer: str, layout: Layout, peak_gib: float, time_s: float, fits: bool) -> Dot:

@@ -20,7 +20,12 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 def show_sweep(sweep: Sweep) -> None:
     text.paragraph(sweep_title(sweep), bold=True)
     header, rows = sweep_table(sweep)
-    text.table(header, rows, right=range(len(sweep.over), len(header) - 1))
+    text.table(header[:-1], [row[:-1] for row in rows], right=range(len(sweep.over), len(header) - 2))
+    places = {place_text(point.at): point.layout for point in sweep.points if point.layout}
+    if places:
+        text.heading("Layouts")
+    for place, layout in places.items():
+        text.paragraph(layout_text(layout, brief=True), f"  {place:<{max(map(len, places))}}  ")
     for title, sentences in (("Answers", list(answers(sweep))), ("Notes", notes(sweep))):
         if sentences:
             text.heading(title)
@@ -56,10 +61,10 @@ def sweep_table(sweep: Sweep) -> tuple[list[str], list[list[str]]]:
     }
     names = dict.fromkeys(name for each in sorted(cells, key=len, reverse=True) for name in each if name not in hidden)
     rows = [
-        [*map(cell_text, point.at.values()), *(figures.get(name, "") for name in names), _plan_text(point)]
+        [*map(cell_text, point.at.values()), *(figures.get(name, "") for name in names), *_plan_cells(point)]
         for point, figures in zip(sweep.points, cells, strict=True)
     ]
-    return [*map(key_text, sweep.over), *names, "plan"], rows
+    return [*map(key_text, sweep.over), *names, "trainer", "layout"], rows
 
 
 def _figures(point: Point, rate: str) -> dict[str, str]:
@@ -76,16 +81,14 @@ def _figures(point: Point, rate: str) -> dict[str, str]:
     return cells
 
 
-def _plan_text(point: Point) -> str:
-    if not point.layout:
-        return STATUS_NAMES[point.status]
-    return f"{point.trainer}, {layout_text(point.layout, brief=True)}"
+def _plan_cells(point: Point) -> tuple[str, str]:
+    return point.trainer or STATUS_NAMES[point.status], layout_text(point.layout, brief=True) if point.layout else ""
 
 
 def answers(sweep: Sweep) -> Iterator[str]:
     """Of the points that were tried."""
     for series in sweep.series:
-        prefix = f"With {place_text(series.at)}: " if series.at else ""
+        prefix = f"With {place_text(series.at)}. " if series.at else ""
         yield prefix + _scaling_text(sweep, series)
     if sweep.fastest is not None:
         yield f"Fastest: {place_text(sweep.points[sweep.fastest].at)}."
@@ -131,7 +134,7 @@ def notes(sweep: Sweep) -> list[str]:
         for sentence in [*point.notes, *(caveat_notes(point.prediction) if point.prediction else ())]:
             sentences.setdefault(sentence, []).append(point)
     for sentence, holders in sentences.items():
-        where = place_text(holders[0].at) if len(holders) == 1 else f"{len(holders)} points"
+        where = ", ".join(place_text(each.at) for each in holders) if len(holders) <= 3 else f"{len(holders)} points"
         found.append(sentence if len(holders) == len(points) else f"{where}: {sentence}")
     return found
 
@@ -167,5 +170,5 @@ def _record(point: Point) -> dict[str, Any]:
 def _csv_cell(value: object) -> str:
     """A spreadsheet would run text that starts as a formula does; after an apostrophe it stays text."""
     if isinstance(value, str):
-        return f"'{value}" if value.startswith(_FORMULA_STARTS) or value.lstrip().startswith(_FORMULA_STARTS) else value
+        return f"'{value}" if value.lstrip(" ").startswith(_FORMULA_STARTS) else value
     return "" if value is None else f"{value:.9g}" if isinstance(value, float) else value_text(value)

@@ -10,20 +10,20 @@ from planner.cost.step import Step
 from planner.plan.describe import CAUSE_NAMES
 from planner.report import text
 from planner.report.charts import Tick, round_values, strip_path
+from planner.report.explain import stage_name
 from planner.workflows.activity import COMPUTE, FOLDED, Activity, Slice, activity_of
 from planner.workflows.plans import TRAFFIC
 
 WANTED_PASSES, MOST_PASSES = 40, 600  # on one rank
 LANE, ROW_GAP = 4, 6  # pixels
 FOLD_WIDTH = 0.035  # of the chart
-NUMBERED = 0.014  # of the chart: a pass as wide has room for its micro-batch's number
+DIGIT = 0.006  # of the chart: the width of one in a micro-batch's number
 
 
 class Stroke(NamedTuple):
     kind: str
     thickness: float
     path: str
-    faint: bool = False
 
 
 class Label(NamedTuple):
@@ -54,23 +54,22 @@ def timeline_of(step: Step, ranks: Sequence[int]) -> Timeline:
     left, width = _fold(activity)
     spans, numbers = defaultdict(list), []
     for each in slices:
-        faint = each.stream == COMPUTE and (each.chunk or 0) // step.layout.pp % 2 == 1
         for start, end in _placed(each, activity):
-            spans[each.rank, each.stream == COMPUTE, each.kind, faint].append((start, end))
+            spans[each.rank, each.stream == COMPUTE, each.kind].append((start, end))
             label = str((each.micro_batch or 0) + 1)
-            if each.stream == COMPUTE and each.chunk is not None and end - start >= NUMBERED * max(1, len(label) / 1.6):
+            if each.stream == COMPUTE and each.chunk is not None and end - start >= DIGIT * (len(label) + 0.4):
                 numbers.append(Label(round(50 * (start + end), 2), tops[each.rank] + tall / 2, label))
     strokes = []
-    for (rank, computes, kind, faint), own in spans.items():
+    for (rank, computes, kind), own in spans.items():
         y = tops[rank] + (tall / 2 if computes else tall + LANE * (lanes.index(kind) + 0.5) + 0.5)
         path = strip_path(own, y, gap=3 * computes)
-        strokes.append(Stroke(kind.replace(" ", "-"), tall if computes else LANE - 1, path, faint))
+        strokes.append(Stroke(kind.replace(" ", "-"), tall if computes else LANE - 1, path))
     names = [*dict.fromkeys(each.kind for each in slices if each.stream == COMPUTE), *lanes]
     return Timeline(
         len(ranks) * pitch,
-        [Label(0, top + tall / 2, f"stage {rank}") for rank, top in tops.items()],
+        [Label(0, top + tall / 2, stage_name(rank, step.layout)) for rank, top in tops.items()],
         strokes,
-        numbers,
+        numbers if 2 * len(numbers) > sum(each.stream == COMPUTE for each in slices) else [],
         list(_ticks(activity)),
         (round(100 * left, 2), round(100 * width, 2)) if width else None,
         {kind.replace(" ", "-"): CAUSE_NAMES.get(kind, kind) for kind in names},

@@ -82,8 +82,11 @@ class Explained(NamedTuple):
     explanation: Explanation
 
 
-def explain(saved: Plan, report: Callable[[float], None]) -> Explained:
-    """An estimate's pins only say which layout it is, so they are lifted to find its rivals."""
+def explain(saved: Plan, report: Callable[[float], None], *, survey: bool = True) -> Explained:
+    """An estimate's pins only say which layout it is, so they are lifted to find its rivals.
+
+    Without `survey` it has no candidates, which saves several searches.
+    """
     step, inputs = step_of(saved), inputs_of(saved)
     plan = plan_of(inputs, saved.trainer, step)
     unchanged = abs(saved.prediction.step_time_s / step.time_s - 1) < SAME
@@ -91,7 +94,7 @@ def explain(saved: Plan, report: Callable[[float], None]) -> Explained:
     if not saved.search:
         inputs = replace(inputs, job=inputs.job.model_copy(update={"fix": {}}))
     replanner, changes = Replanner(), list(doublings(inputs))
-    tasks: list[Callable[[], Any]] = [partial(_candidates, replanner, inputs, plan.trainer)]
+    tasks: list[Callable[[], Any]] = [partial(_candidates, replanner, inputs, plan.trainer) if survey else list]
     tasks += [] if searched else [partial(replanner.plan, inputs)]
     tasks += [partial(_planned_with, replanner, inputs, change) for change in changes]
     candidates, *plans = run_all(tasks, report)

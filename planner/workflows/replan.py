@@ -12,7 +12,7 @@ from planner.workflows.recommend import chosen_plan
 from planner.workflows.shortfall import failure
 
 KEPT = 20  # pricings: five trainers for each of a few kinds of job
-MOST_USES = 16  # of one pricing, which holds on to the placements of every cluster that it has seen
+MOST_USES = 32  # of one pricing, which holds on to the placements of every cluster that it has seen
 
 
 class Replanner:
@@ -37,7 +37,7 @@ class Replanner:
     def _shared(self, inputs: Inputs, fresh: Pricing) -> Pricing:
         for index, (earlier, pricing, uses) in enumerate(self._earlier):
             if pricing.software == fresh.software and _same_kernels(earlier, inputs):
-                self._earlier[index : index + 1] = [(earlier, pricing, uses + 1)] if uses < 2 * MOST_USES else []
+                self._earlier[index : index + 1] = [(earlier, pricing, uses + 1)] if uses < MOST_USES else []
                 return pricing.moved(inputs.cluster, inputs.global_batch)
         self._earlier = [*self._earlier[1 - KEPT :], (inputs, fresh, 1)]
         return fresh

@@ -28,7 +28,7 @@ class Point(Record):
     prediction: Prediction | None = None
     budget: Budget | None = None
     efficiency: float | None = Field(None, description="throughput per device over the best of its series")
-    notes: list[str] = []
+    notes: list[str] = Field([], description="assumptions and warnings, as sentences")
 
     @property
     def throughput(self) -> float:

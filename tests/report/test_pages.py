@@ -1,0 +1,116 @@
+"""The pages as text, and in a real browser."""
+
+import re
+import shutil
+
+import pytest
+
+import planner
+from planner.plan.store import save_plan
+from planner.report.charts import GRID, strip_path
+from planner.report.explain_page import explain_page, shown_ranks
+from planner.workflows.explain import explain
+
+HOSTILE = "</title><script>document.title='ran'</script><img src=x>"
+JOBS = {
+    "1": ("gpt2", {"devices": 1, "model.name": HOSTILE}),
+    "64": ("llama-3.1-70b", {"nodes": 8, "tokens": "2T", "price_per_device_hour": 2}),
+    "16384": (
+        "llama-3.1-405b",
+        {"nodes": 2048, "seq_len": 8192, "global_batch": 2048, "tokens": "15T", "price_per_device_hour": 2},
+    ),
+}
+SECTIONS = ["plan", "time", "what-if", "timeline", "memory", "layers", "fabric", "candidates"]
+# Text that leaves its card, or that a scrolling box hides to the left.
+SPILLED = """() => [...document.querySelectorAll('section text, section span, .tile b')].filter(each => {
+    const box = each.getBoundingClientRect(), scroll = each.closest('.scroll');
+    const card = (scroll || each.closest('section, .tile')).getBoundingClientRect();
+    return box.width && (box.left < card.left - 1 || (!scroll && box.right > card.right + 1));
+}).map(each => each.textContent)"""
+
+
+def page_of(plan):
+    return explain_page(explain(plan, lambda share: None))
+
+
+def test_names_stay_text_and_nothing_is_fetched():
+    page = page_of(planner.estimate("gpt2", "dgx-h100", target="deepspeed", devices=2, **{"model.name": HOSTILE}))
+    assert "&lt;script&gt;" in page
+    assert not re.search(r"<script|<img|<link|href=|url\(|@import|https?:", page)
+    assert set(SECTIONS) <= set(re.findall(r'<section id="(.+?)"', page))
+
+
+def test_a_strip_joins_what_it_cannot_draw_apart():
+    assert strip_path([(0.5, 1), (0, 0.25)], 7) == f"M0 7H{GRID // 4}M{GRID // 2} 7H{GRID}"
+    assert strip_path([(index / 10**5, (index + 0.5) / 10**5) for index in range(10**5)], 7).count("M") == 1
+
+
+def test_a_sample_of_stages_keeps_the_ends_and_those_that_matter():
+    ranks = shown_ranks(126, {3, 77})
+    assert {0, 3, 77, 125} <= set(ranks)
+    assert len(ranks) <= 16
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [{"pp": 16, "virtual_stages": 9}, {"pp": 1024}])
+def test_the_largest_pages_stay_small(layout, monkeypatch):
+    monkeypatch.setattr("planner.workflows.explain.doublings", lambda inputs: [])  # they add a line each, and minutes
+    keys = {"nodes": 2048, "global_batch": 32768, "target": "megatron", "model.num_hidden_layers": 9998}
+    plan = planner.estimate("llama-3.1-8b", "dgx-h100", layout={"tp": 2, "cp": 2, "zero": 1, **layout}, **keys)
+    assert len(page_of(plan).encode()) < 2_000_000
+
+
+@pytest.fixture(scope="module")
+def browser():
+    api = pytest.importorskip("playwright.sync_api")
+    if not (program := next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)):
+        pytest.skip("needs Chromium")
+    with api.sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
+
+
+def checked_tab(browser, path):
+    """Opens the page offline, in both schemes and at a desk's and a phone's width."""
+    tab, requests, complaints = browser.new_context(offline=True).new_page(), [], []
+    tab.on("request", lambda request: requests.append(request.url))
+    tab.on("console", lambda message: complaints.append(message.text))
+    tab.goto(path.as_uri())
+    for scheme, width in (("dark", 390), ("light", 1200)):
+        tab.emulate_media(color_scheme=scheme)
+        tab.set_viewport_size({"width": width, "height": 800})
+        colours = tab.evaluate(
+            "[getComputedStyle(document.body).color, getComputedStyle(document.body).backgroundColor]"
+        )
+        ink, paper = (sum(map(int, re.findall(r"\d+", colour))) for colour in colours)
+        assert (ink - paper if scheme == "dark" else paper - ink) > 500
+        assert tab.evaluate("document.documentElement.scrollWidth") <= width
+        assert tab.evaluate(SPILLED) == []
+    assert (requests, complaints) == ([path.as_uri()], [])
+    assert tab.locator("script, img").count() == 0
+    return tab
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("devices", JOBS)
+def test_the_explanation_in_a_browser(browser, cli, tmp_path, devices):
+    model, keys = JOBS[devices]
+    save_plan(plan := planner.recommend(model, "dgx-h100", target="megatron", **keys), tmp_path / "plan.json")
+    path = tmp_path / "page.html"
+    assert cli("explain", tmp_path / "plan.json", "--html", path).status == 0
+    assert path.stat().st_size < 2_000_000
+    tab = checked_tab(browser, path)
+    assert tab.title() == tab.inner_text("h1")
+    assert tab.title().startswith(f"{plan.model.name} on {int(devices):,} ×")
+    assert tab.locator("#timeline path.backward").count() == min(16, plan.layout.pp)
+    assert tab.locator("#fabric").count() == (devices != "1")
+    track, *parts = (each.bounding_box()["width"] for each in tab.locator("#memory svg").first.locator("rect").all())
+    assert sum(parts) / track == pytest.approx(plan.stages[0].peak_memory_gib / plan.stages[0].capacity_gib, abs=0.005)
+
+
+@pytest.mark.slow
+def test_the_sweep_in_a_browser(browser, cli, tmp_path):
+    over = ("--over", "cluster=dgx-a100,dgx-h100", "--over", "devices=1,4,12,16", "--tokens", "1T", "--deadline", "9d")
+    path = tmp_path / "page.html"
+    assert cli("sweep", "gpt2", "--target", "deepspeed", *over, "--html", path).status == 0
+    chart = checked_tab(browser, path).locator("svg").first
+    assert (chart.locator("circle").count(), chart.locator(".cross").count()) == (6, 2)
