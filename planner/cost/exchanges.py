@@ -76,9 +76,17 @@ class Replicas:
         return [starts_s[each.unit] + each.before * times_s[each.unit] for each in self.tensors]
 
     @cached_property
+    def mean_passes_s(self) -> float:
+        """At the devices' mean rate. The cost model's own passes are those of the slowest kind."""
+        pricing, cluster = self.step.pricing, self.step.pricing.cluster
+        rates = [(g.nodes, pricing.kernels(g.device or cluster.device).flops_per_s) for g in cluster.groups] or [(1, 1)]
+        slowest = min(rate for _, rate in rates) * sum(n for n, _ in rates) / sum(n * rate for n, rate in rates)
+        return self.step.phases_s["passes"] * slowest
+
+    @cached_property
     def alone_s(self) -> float:
         """One device's step with the same samples and nobody to talk to."""
-        return sum(self.step.phases_s[phase] for phase in ("passes", "optimizer", "host"))
+        return self.mean_passes_s + self.step.phases_s["optimizer"] + self.step.phases_s["host"]
 
     def period(self, sync: str) -> int:
         pinned = self.step.layout.sync_period
@@ -130,7 +138,7 @@ def _outcome(replicas: Replicas, exchange: Exchange, ends: list[int]) -> Outcome
 
     period = replicas.period(exchange.sync)
     coding_s = sum(codings_s) + outer_step_s(kernels, exchange.sync, sum(each.elements for each in buckets))
-    stragglers_s = replicas.step.phases_s["passes"] * (_waiting(replicas, exchange.sync) - 1)
+    stragglers_s = straggling_s(replicas, exchange.sync)
     step_time_s = replicas.alone_s + stragglers_s + (exposed_s + coding_s) / period
     sizes_bytes = [4 * each.elements for each in buckets]
     return Outcome(
@@ -162,17 +170,16 @@ def _message(replicas: Replicas, exchange: Exchange, op: str, size_bytes: float)
     return replicas.wires.served(size_bytes, exchange.architecture, replicas.servers)
 
 
-def _waiting(replicas: Replicas, sync: str) -> float:
-    """The passes' time with the wait for stragglers, over their time on the slowest kind of device.
+def straggling_s(replicas: Replicas, sync: str) -> float:
+    """The wait for the slowest device that a worker depends on.
 
     The largest of n normal draws lies √(2 ln n) deviations above their mean, and the deviation of a mean over h steps
     is 1/√h of one step's. Only ASP escapes a device that is always slow: there the workers' rates add up.
     """
-    pricing, span = replicas.step.pricing, replicas.wires.span
     if sync == "asp":
-        cluster = pricing.cluster
-        rates = [(g.nodes, pricing.kernels(g.device or cluster.device).flops_per_s) for g in cluster.groups] or [(1, 1)]
-        return min(rate for _, rate in rates) * sum(n for n, _ in rates) / sum(n * rate for n, rate in rates)
+        return 0
+    span = replicas.wires.span
     awaited = min(span.ranks, 2 * span.local if span.nodes > 1 else 2) if sync == "gossip" else span.ranks
     steps = STALENESS + 1 if sync == "ssp" else replicas.period(sync)
-    return 1 + replicas.jitter * sqrt(2 * log(awaited) / steps)
+    slowest_s = replicas.step.phases_s["passes"] * (1 + replicas.jitter * sqrt(2 * log(awaited) / steps))
+    return slowest_s - replicas.mean_passes_s

@@ -57,7 +57,7 @@ def optimal_ends(sizes: Sequence[float], ready_s: Sequence[float], message_s: Ca
     prices_s = np.array([message_s(float(size)) for size in priced])
 
     def times_s(end: int) -> np.typing.NDArray[np.float64]:
-        return np.interp(totals[end] - totals[:end], priced, prices_s)
+        return np.asarray(np.interp(totals[end] - totals[:end], priced, prices_s))
 
     best_s = np.full(len(cuts), -np.inf)
     for end in range(1, len(cuts)):

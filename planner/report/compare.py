@@ -59,7 +59,7 @@ def _fields(comparison: Comparison, inputs: Inputs) -> dict[str, str]:
 
 def _row(method: Ranked) -> list[str]:
     ratio = method.break_even_steps
-    pays = f"below {method.pays_below_gbps:,g} Gb/s" if method.pays_below_gbps else method.pays
+    pays = f"{method.pays} {method.threshold_gbps:,g} Gb/s" if method.threshold_gbps else method.pays
     return [
         method.name + " *" * (not method.lossless),
         text.seconds(method.step_time_s),

@@ -28,7 +28,7 @@ def bucket_options(layout: Layout) -> dict[str, Any]:
 
 def compress(model: DistributedDataParallel, compression: str) -> None:
     if compression == "powersgd":
-        state = powerSGD_hook.PowerSGDState(model.process_group, POWERSGD_RANK, POWERSGD_WARMUP_STEPS)  # type: ignore[no-untyped-call]
+        state = powerSGD_hook.PowerSGDState(model.process_group, POWERSGD_RANK, POWERSGD_WARMUP_STEPS)
         model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
     elif compression != "none":
         model.register_comm_hook(model.process_group, _HOOKS[compression])

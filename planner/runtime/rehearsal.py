@@ -161,8 +161,15 @@ def _quick_chunks(tensor: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ..
 
 def _settled_buckets(recipe: Recipe) -> Callable[..., Any]:
     """DDP's buckets as they will be, in place of the single one that it starts with."""
-    assign, cap_bytes = _compute_bucket_assignment_by_size, 2**20 * (recipe.assignment.layout.bucket_mib or 25)
-    return lambda tensors, _, *rest: assign(tensors, [round(cap_bytes)], *rest)
+    layout, assign = recipe.assignment.layout, _compute_bucket_assignment_by_size
+    caps_bytes = [round(2**20 * cap) for cap in layout.bucket_caps_mib or [layout.bucket_mib or 25]]
+
+    def from_the_end(tensors: list[Tensor], *_: Any) -> tuple[list[list[int]], list[int]]:
+        """A list of caps follows the backward pass."""
+        buckets, caps = assign(tensors[::-1], caps_bytes)
+        return [[len(tensors) - 1 - index for index in each[::-1]] for each in buckets[::-1]], caps[::-1]
+
+    return from_the_end if layout.buckets else lambda tensors, _, *rest: assign(tensors, caps_bytes, *rest)
 
 
 def _reduce_bucket(group: Any, bucket: Any) -> Any:

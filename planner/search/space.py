@@ -140,9 +140,8 @@ class Space:
         lossy = {key: self._allowed(key) for key in ("compression", "sync")}
         for draft in self.each(mesh, zero=zeros, offload=self.named("offload"), **lossy):
             usual = usual_period(draft.keys["sync"])  # a longer period is always faster, so it is never searched
-            yield from self.each(
-                draft, sync_period=[usual] if usual == 1 else choices(self.fix, "sync_period") or [usual]
-            )
+            periods = [each for each in choices(self.fix, "sync_period") or [usual] if each != 1]
+            yield from self.each(draft, sync_period=periods if usual > 1 else [1])
 
     def _allowed(self, key: str) -> list[str]:
         default = getattr(Layout, key)

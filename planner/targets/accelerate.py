@@ -97,6 +97,7 @@ ACCELERATE = Target(
         _cp_goes_through_sdpa,
     ),
     rules=(
+        exchange.no_listed_buckets,
         common.fsdp_shards_over_cp,
         _cp_excludes_bare_replicas,
         _tp_is_applied_at_load,

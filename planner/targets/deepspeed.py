@@ -168,6 +168,7 @@ DEEPSPEED = Target(
         huggingface.adapters_need_whole_matmuls,
     ),
     rules=(
+        exchange.no_listed_buckets,
         _pipeline_refuses_zero_2,
         _autotp_refuses_zero_3,
         _zero_spans_all_replicas,

@@ -28,6 +28,10 @@ def listed_buckets_belong_to_ddp(case: Case) -> str | None:
     return None
 
 
+def no_listed_buckets(case: Case) -> str | None:
+    return "This trainer takes no list of buckets. Use the pytorch target." if case.layout.buckets else None
+
+
 def copies_train_apart(case: Case) -> str | None:
     layout = case.layout
     if layout.sync == "synchronous":

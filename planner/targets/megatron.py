@@ -274,6 +274,7 @@ MEGATRON = Target(
         _cp_kind_suits_the_attention,
     ),
     rules=(
+        exchange.no_listed_buckets,
         exchange.megatron_narrows_fp32_gradients,
         _sharding_suits_the_optimizer,
         _fsdp_stands_alone,

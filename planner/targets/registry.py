@@ -54,8 +54,6 @@ def _values_not_offered(target: Target, layout: Layout) -> Iterator[str]:
         yield f"{target.name} has no interleaved schedule. Use virtual_stages=1."
     if layout.recompute_layers and target.per_layer == "none":
         yield f"{target.name} recomputes all blocks alike. Use recompute_layers=0, or the megatron or pytorch target."
-    if layout.buckets and target is not PYTORCH:
-        yield f"{target.name} takes no list of buckets. Use bucket_mib, or the pytorch target."
     if layout.offload_layers and "activations" not in target.values("offload"):
         yield f"{target.name} does not offload activations. Use offload_layers=0."
 

@@ -6,7 +6,7 @@ from planner.cluster.spec import Cluster
 from planner.model.architecture import Architecture, architecture_of
 from planner.model.graph import Model
 from planner.plan.job import Job
-from planner.targets import common
+from planner.targets import common, exchange
 from planner.targets.target import Case, Target
 
 # A Hugging Face model type, and the package in `torchtitan.models` that can build it.
@@ -140,6 +140,7 @@ TORCHTITAN = Target(
         common.cp_divides_the_sequence,
     ),
     rules=(
+        exchange.no_listed_buckets,
         common.fsdp_shards_over_cp,
         _ep_comes_from_the_shards,
         common.sequence_parallel_divides_the_sequence,

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from typing import Literal
 
 from planner.cluster.load import assumptions
 from planner.cluster.spec import Cluster
 from planner.cost.collectives import bus_factor
 from planner.cost.compression import STATE_BYTES
-from planner.cost.exchanges import Outcome, Replicas, outcome_of
+from planner.cost.exchanges import Outcome, Replicas, outcome_of, straggling_s
 from planner.cost.memory import GIB
 from planner.cost.pricing import Pricing
 from planner.cost.software import software_named
@@ -26,6 +27,7 @@ from planner.plan.split import implied_assignment
 from planner.search.space import divisors
 from planner.targets.registry import TARGETS, objections
 from planner.targets.target import Case
+from planner.workflows.estimate import with_dividing_batch
 from planner.workflows.inputs import Inputs
 from planner.workflows.merge import caps_text
 from planner.workflows.methods import METHODS, Dimension, Keys, Method
@@ -33,6 +35,8 @@ from planner.workflows.methods import METHODS, Dimension, Keys, Method
 PINNABLE = ("micro_batch", "recompute", "bucket_mib", "sync_period")
 SPEEDS_GBPS = (0.1, 0.4, 1, 2.5, 10, 25, 50, 100, 200, 400, 800, 1600)
 PAYS = 0.01  # of the step: a smaller gain is none
+
+Pays = Literal["always", "never", "below", "above"]
 
 
 @dataclass(frozen=True)
@@ -50,8 +54,8 @@ class Ranked:
     peak_memory_gib: float
     fits: bool
     against: str | None
-    pays: Literal["always", "never", "below"] | None  # over the link speeds tried; None on one node
-    pays_below_gbps: float | None
+    pays: Pays | None  # over the link speeds tried; None on one node
+    threshold_gbps: float | None  # for `below` and `above`
     targets: list[str]  # that can launch it for this job
     fix: Keys | None  # the layout keys for that
     break_even_steps: float | None  # of a lossy method: the best lossless step time over its own
@@ -91,8 +95,7 @@ class Setup:
         return Pricing(pricing.model, self.replicas.wires.cluster, pricing.job, software_named("deepspeed"))
 
     def sharded(self, method: Method) -> Step:
-        layout = self.layout(method.keys or {})
-        return price(self._sharded_pricing, implied_assignment(self._sharded_pricing.model, layout))
+        return _step(self._sharded_pricing, self.layout(method.keys or {}))
 
     def layout(self, keys: Keys) -> Layout:
         plain = self.replicas.step.layout
@@ -100,6 +103,7 @@ class Setup:
         return replace(plain, **common | keys)  # type: ignore[arg-type]
 
     def outcome(self, method: Method) -> Outcome:
+        """Every method has the same compute, so that a trainer's kernels do not pass for a gain in communication."""
         if method.exchange:
             return outcome_of(self.replicas, method.exchange)
         step = self.sharded(method)
@@ -108,11 +112,16 @@ class Setup:
         exposed_s = causes_s.get("weights", 0) + causes_s.get("gradients", 0)
         wires, hidden_s = self.replicas.wires, max(0, sum(call.time_s for call in calls) - exposed_s)
         staged_s = max(0, wires.stolen_s(hidden_s, sent_bytes) - wires.contention * hidden_s)
-        return Outcome(step.time_s + staged_s, exposed_s + staged_s, 0, causes_s.get("stragglers", 0), sent_bytes, [])
+        exposed_s, stragglers_s = exposed_s + staged_s, straggling_s(self.replicas, "synchronous")
+        return Outcome(self.replicas.alone_s + exposed_s + stragglers_s, exposed_s, 0, stragglers_s, sent_bytes, [])
+
+
+def _step(pricing: Pricing, layout: Layout) -> Step:
+    return price(pricing, implied_assignment(pricing.model, layout))
 
 
 def replicas_of(inputs: Inputs, servers: int | None = None, jitter: float | None = None) -> Replicas:
-    """The largest micro-batch that fits, with recomputation only if none does without."""
+    """The largest micro-batch that fits, with recomputation only if none does without; failing that, under ZeRO-3."""
     cluster, fix = inputs.cluster, inputs.job.fix
     if cluster.devices == 1:
         raise PlannerError("bad_usage", "One device has nobody to exchange gradients with.", "Use two or more.")
@@ -127,9 +136,12 @@ def replicas_of(inputs: Inputs, servers: int | None = None, jitter: float | None
     sizes = [plain.micro_batch] if "micro_batch" in fix else divisors(inputs.global_batch // cluster.devices)[::-1]
     kinds = [plain.recompute] if "recompute" in fix else ["none", "full"]
     layouts = [replace(plain, micro_batch=size, recompute=kind) for kind in kinds for size in sizes]  # type: ignore[arg-type]
-    steps = (price(pricing, implied_assignment(inputs.model, layout)) for layout in layouts)
-    step = next((each for each in steps if each.fits()), None)
-    step = step or price(pricing, implied_assignment(inputs.model, layouts[-1]))
+    sharded = Pricing(inputs.model, cluster, inputs.job, software_named("deepspeed"))
+    fitting = chain(
+        (each for each in layouts if _step(pricing, each).fits()),
+        (each for each in layouts if _step(sharded, replace(each, zero=3, shard_size=each.dp)).fits()),
+    )
+    step = _step(pricing, next(fitting, layouts[-1]))
     wires = Wires(pricing)
     replicas = Replicas(
         step, wires, servers or wires.span.nodes, pricing.constants.jitter if jitter is None else jitter
@@ -141,6 +153,7 @@ def replicas_of(inputs: Inputs, servers: int | None = None, jitter: float | None
 
 def compare(inputs: Inputs, servers: int | None = None, jitter: float | None = None) -> Comparison:
     """`servers` is by default one for each node, and `jitter` the cost model's own."""
+    inputs = with_dividing_batch(inputs, Layout(dp=inputs.cluster.devices))
     setup = Setup(replicas := replicas_of(inputs, servers, jitter))
     pricing, layout, wires = replicas.step.pricing, replicas.step.layout, replicas.wires
     methods = [each for each in METHODS if wires.span.nodes > 1 or "local_weights" not in (each.keys or {})]
@@ -194,14 +207,14 @@ def _ranked(inputs: Inputs, setup: Setup, method: Method, times_s: dict[str, lis
     case = Case(inputs.model, inputs.cluster, inputs.job, setup.layout(keys or {}))
     names = [] if keys is None else ["accelerate", "pytorch"] if method.exchange else ["deepspeed"]
     targets = [name for name in names if not objections(TARGETS[name], case)]
-    pays, below_gbps = _pays(times_s[method.name], times_s[method.against] if method.against else [])
+    pays, threshold_gbps = _pays(times_s[method.name], times_s[method.against] if method.against else [])
     lossy = LOSSY.get(method.name)
     return Ranked(
         name=method.name,
         dimension=method.dimension,
         lossless=lossy is None,
         step_time_s=outcome.step_time_s,
-        scaling_efficiency=1 - (outcome.exposed_s + outcome.coding_s + outcome.stragglers_s) / outcome.step_time_s,
+        scaling_efficiency=replicas.alone_s / outcome.step_time_s,
         samples_per_s=inputs.global_batch / outcome.step_time_s,
         sent_bytes=outcome.sent_bytes,
         exposed_s=outcome.exposed_s,
@@ -211,7 +224,7 @@ def _ranked(inputs: Inputs, setup: Setup, method: Method, times_s: dict[str, lis
         fits=peak_bytes <= step.capacity_bytes(0),
         against=method.against,
         pays=pays,
-        pays_below_gbps=below_gbps,
+        threshold_gbps=threshold_gbps,
         targets=targets,
         fix={"zero": 0} | keys if targets and keys is not None else None,
         break_even_steps=None,
@@ -230,13 +243,14 @@ def _keys(replicas: Replicas, method: Method, outcome: Outcome) -> Keys | None:
     return method.keys | ({"bucket_mib": bucket_mib} if bucket_mib and method.exchange.schedule == "buckets" else {})
 
 
-def _pays(own_s: list[float], others_s: list[float]) -> tuple[Literal["always", "never", "below"] | None, float | None]:
-    """The last speed at which the gain falls through PAYS, interpolated between its neighbours."""
+def _pays(own_s: list[float], others_s: list[float]) -> tuple[Pays | None, float | None]:
+    """The last speed at which the gain crosses PAYS, interpolated between its neighbours."""
     if not others_s:
         return None, None
     gains = [1 - own / other - PAYS for own, other in zip(own_s, others_s, strict=True)]
-    last = max((index for index, gain in enumerate(gains) if gain > 0), default=None)
-    if last is None or last == len(gains) - 1:
-        return "never" if last is None else "always", None
+    last = max((index for index, gain in enumerate(gains) if (gain > 0) != (gains[-1] > 0)), default=None)
+    if last is None:
+        return "always" if gains[-1] > 0 else "never", None
     low, high = SPEEDS_GBPS[last : last + 2]
-    return "below", float(f"{low * (high / low) ** (gains[last] / (gains[last] - gains[last + 1])):.2g}")
+    threshold_gbps = low * (high / low) ** (gains[last] / (gains[last] - gains[last + 1]))
+    return "above" if gains[-1] > 0 else "below", float(f"{threshold_gbps:.2g}")

@@ -29,18 +29,16 @@ from planner.workflows.plans import plan_of, pricing_for
 _FLEXIBLE = ("zero", "sequence_parallel", "cp_kind", "schedule", "overlap_grads", "loss")
 # The keys of a saved layout that no longer hold when one of the others is changed.
 FOLLOWERS = {
-    "dp": ("shard_size", "in_network", "buckets"),
+    "dp": ("shard_size", "in_network"),
     "tp": ("etp", "sequence_parallel", "overlap_tp"),
     "pp": ("split", "virtual_stages", "schedule"),
     "virtual_stages": ("split", "schedule"),
     "schedule": ("virtual_stages", "split"),
     "sequence_parallel": ("overlap_tp",),
-    "zero": ("shard_size", "local_weights", "bucket_mib", "buckets"),
+    "zero": ("shard_size", "local_weights"),
     "bucket_mib": ("buckets",),
     "buckets": ("bucket_mib",),
-    "overlap_grads": ("bucket_mib",),
-    "compression": ("buckets",),
-    "sync": ("sync_period", "buckets", "bucket_mib"),
+    "sync": ("sync_period",),
     "recompute": ("recompute_layers",),
     "recompute_layers": ("recompute",),
     "offload": ("offload_layers",),
@@ -57,7 +55,7 @@ def estimate_plan(inputs: Inputs) -> Plan:
         raise PlannerError(
             "bad_usage", f"--fix gives {lists[0]} several values.", "Give one, or use `planner recommend`."
         )
-    inputs = _with_dividing_batch(inputs, plain_layout(inputs.model, inputs.cluster.devices, keys))
+    inputs = with_dividing_batch(inputs, plain_layout(inputs.model, inputs.cluster.devices, keys))
     names = [inputs.job.target] if inputs.job.target != "any" else [*([saved.trainer] if saved else []), *TARGETS]
     refusals = {}
     for target in map(target_named, dict.fromkeys(names)):
@@ -191,12 +189,16 @@ def _carried_over(inputs: Inputs, saved: Plan) -> dict[str, Any]:
     if moved & {"tp", "pp", "cp"} or not _same_ranks(inputs, saved):
         keys.pop("dp", None)
         moved.add("dp")
+    if saved.search and (moved or inputs.job.target != saved.job.target):  # they were tuned for that one layout
+        keys = {
+            key: value for key, value in keys.items() if key not in {"bucket_mib", "buckets"} - saved.job.fix.keys()
+        }
     for key in (follower for leader in moved for follower in FOLLOWERS.get(leader, ())):
         keys.pop(key, None)
     return keys | new
 
 
-def _with_dividing_batch(inputs: Inputs, layout: Layout) -> Inputs:
+def with_dividing_batch(inputs: Inputs, layout: Layout) -> Inputs:
     """A batch that nobody asked for is raised to one that the layout can share out."""
     if "global_batch" not in inputs.assumed or inputs.plan:
         return inputs

@@ -48,7 +48,7 @@ def export_plan(
         raise PlannerError("unknown_target", f"There is no target '{to}'.", suggest(to, [*TARGETS, NCCL]))
     target = target_named(plan.trainer if to == NCCL else to)
     inputs = _on_hosts(inputs_of(plan), hosts, path)
-    assignment = _with_own_loss(target, inputs, plan)
+    assignment = _with_own_buckets(target, plan, _with_own_loss(target, inputs, plan))
     case = Case(inputs.model, inputs.cluster, inputs.job, assignment.layout)
     if reasons := list(dict.fromkeys(_objections(target, case, assignment, plan))):
         raise _refusal(target, inputs, path, reasons, hosts)
@@ -105,6 +105,13 @@ def _with_own_loss(target: Target, inputs: Inputs, plan: Plan) -> Assignment:
     return replace(
         assignment, layout=min(layouts, key=lambda each: len(objections(target, replace(case, layout=each))))
     )
+
+
+def _with_own_buckets(target: Target, plan: Plan, assignment: Assignment) -> Assignment:
+    """Bucket sizes that the search tuned for one trainer say nothing about another's."""
+    if target.name == plan.trainer or {"bucket_mib", "buckets"} & plan.job.fix.keys() or not plan.search:
+        return assignment
+    return replace(assignment, layout=replace(assignment.layout, bucket_mib=0, buckets=""))
 
 
 def _objections(target: Target, case: Case, assignment: Assignment, plan: Plan) -> Iterator[str]:

@@ -11,7 +11,7 @@ from planner.plan.document import Lossy
 from planner.plan.job import Job
 from planner.plan.keys import choices
 from planner.plan.layout import Layout
-from planner.plan.lossy import LOSSY, lossy_name
+from planner.plan.lossy import LOSSY, PERIODIC, lossy_name
 from planner.targets.registry import TARGETS
 
 WORTH = 0.02  # of the step: a method that gains less is not worth its risk
@@ -21,12 +21,18 @@ LAUNCHABLE = {value for target in TARGETS.values() for key in LOSSY_KEYS for val
 
 def require_consent(job: Job, used: Iterable[object] = ()) -> None:
     """For the methods that are `used`, and those that the job pins."""
-    pins = (value for key in LOSSY_KEYS for value in choices(job.fix, key) or ())
+    pins = (value for key in LOSSY_KEYS[:2] for value in choices(job.fix, key) or ())
     for name in (each for each in (*used, *pins) if each in LOSSY):
         if name not in LAUNCHABLE:
             raise PlannerError("illegal_layout", f"No trainer can launch {name}.", "`planner compare` prices it.")
         if name not in job.allow:
             raise PlannerError("not_allowed", f"{name} changes what training computes.", f"Add --allow {name}.")
+
+
+def require_periodic(job: Job) -> None:
+    if choices(job.fix, "sync_period") not in (None, [1]) and not set(PERIODIC) & set(job.allow):
+        remedy = f"Add --allow {' or '.join(PERIODIC)}, or leave it out."
+        raise PlannerError("not_allowed", "sync_period is for replicas that train apart.", remedy)
 
 
 def without_lossy(job: Job) -> Job:

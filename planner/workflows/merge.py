@@ -22,7 +22,7 @@ TIE = 1e-4  # a later candidate, which is the less plain one, must gain so much 
 def caps_text(sizes_bytes: Sequence[float]) -> str:
     """Each cap is rounded down, since a bucket closes only when it reaches it. The last holds for those after it."""
     digits = Context(4, ROUND_DOWN)
-    caps = [f"{digits.create_decimal(f'{size / MIB:.9f}').normalize():f}" for size in sizes_bytes]
+    caps = [f"{digits.create_decimal(f'{(size - 0.5) / MIB:.9f}').normalize():f}" for size in sizes_bytes]
     while len(caps) > 1 and caps[-1] == caps[-2]:
         caps.pop()
     return "/".join(caps)

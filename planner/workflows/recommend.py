@@ -69,7 +69,10 @@ def _best_finalist(contest: Contest, entries: list[Entry], top: int, report: Rep
         if fallback.time_s < best.time_s:
             best, fallback = fallback, _fallback(Entry(searcher, fallback))
     report(0.9)
-    best = with_best_buckets(best, searcher.target)
+    # The baselines get their best buckets too, or that gain would pass for the search's.
+    uniform, apart = ([e._replace(step=with_best_buckets(e.step, e.target)) for e in each] for each in (uniform, apart))
+    tuned = (e.step for e in (*uniform, *apart) if e.searcher is searcher and baselines.is_finalist(e, contest))
+    best = min(with_best_buckets(best, searcher.target), *tuned, best, key=lambda step: step.time_s)
     step = priced(inputs, searcher.target, best.assignment)  # as `estimate` would, with every rule
     plan = plan_of(inputs, searcher.target.name, step)
     alternatives = list(_alternatives(plan, top, finalists, fallback, entries[1:]))
@@ -85,6 +88,7 @@ def _best_finalist(contest: Contest, entries: list[Entry], top: int, report: Rep
 
 def finished_contest(inputs: Inputs, report: Report = _quiet) -> tuple[Contest, list[Entry]]:
     """With each trainer's best, the winner first. The usual limits on the space are lifted before giving up."""
+    lossy.require_periodic(inputs.job)
     usual = Contest.of(inputs)
     for contest in (usual, Contest.of(inputs, wide=True)):
         if entries := contest.run(THOROUGH, report):

@@ -1,0 +1,112 @@
+from pathlib import Path
+
+import pytest
+
+CLUSTERS = Path(__file__).parents[2] / "examples" / "clusters"
+STUDY = ("--cluster", CLUSTERS / "2080ti-infiniband.toml", "--precision", "fp32")
+BERT_LARGE = ("bert-large", *STUDY, "--seq-len", 64, "--global-batch", 256)
+SEVEN = ("bsp-ps", "bsp-a2a", "wfbp-ps", "wfbp-a2a", "mg-wfbp", "bytescheduler-ps", "bytescheduler-a2a")
+
+
+@pytest.fixture
+def compare(cli):
+    def run(*arguments):
+        done = cli("compare", *arguments, "--json")
+        assert done.status == 0, done.err
+        return done.json, {each["name"]: each for each in done.json["methods"]}
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("job", "measured"),
+    [
+        (("resnet-50", *STUDY, "--set", "optimizer=sgd"), 0.99),
+        (("bert-base", *STUDY, "--seq-len", 64, "--global-batch", 2048), 0.73),
+        (BERT_LARGE, 0.26),
+    ],
+)
+def test_the_findings_of_shi_et_al(compare, job, measured):
+    whole, methods = compare(*job)
+    assert max(methods[name]["scaling_efficiency"] for name in SEVEN) == pytest.approx(measured, abs=0.08)
+    assert methods["mg-wfbp"]["step_time_s"] < methods["wfbp-a2a"]["step_time_s"]
+    assert whole["limiting_link"] == "pcie" and all(methods[name]["lossless"] for name in SEVEN)
+    times_s = [each["step_time_s"] for each in whole["methods"]]
+    assert times_s == pytest.approx(sorted(times_s))
+
+
+def test_tcp_halves_bert_large_and_per_tensor_overlap_loses(compare):
+    (whole, rdma), (_, tcp) = compare(*BERT_LARGE), compare(*BERT_LARGE, "--set", "fabric=tcp")
+    assert rdma["bsp-a2a"]["step_time_s"] / tcp["bsp-a2a"]["step_time_s"] == pytest.approx(0.5, abs=0.12)
+    assert rdma["wfbp-a2a"]["step_time_s"] > rdma["bsp-a2a"]["step_time_s"]
+    assert whole["model_intensity"] == pytest.approx(3 * 64, rel=0.05)
+
+
+def test_gathered_messages_grow_with_the_ranks(compare):
+    _, methods = compare("gpt2", "--cluster", "dgx-a100", "--nodes", 8)
+    gradient_bytes = 4 * 124_439_808
+    laps = {"ddp": 2 * 63 / 64, "fp16": 63 / 64, "int8": 63 / 4, "sign": 63 / 32, "top-k": 63 * 0.02}
+    assert {name: methods[name]["sent_bytes"] / gradient_bytes for name in laps} == pytest.approx(laps, rel=0.01)
+    assert all(methods[name]["step_time_s"] > methods["ddp"]["step_time_s"] for name in ("int8", "sign", "top-k"))
+    residual_gib = methods["top-k"]["peak_memory_gib"] - methods["ddp"]["peak_memory_gib"]
+    assert residual_gib == pytest.approx(gradient_bytes / 2**30)
+
+
+def test_a_remedy_stops_paying_where_it_says(compare):
+    job = ("resnet-50", "--cluster", "1xa100-sxm-80gb", "--nodes", 8, "--set", "fabric=roce")
+    method = compare(*job)[1]["powersgd"]
+    assert (method["pays"], method["against"], method["lossless"]) == ("below", "ddp", False)
+    for factor in (0.6, 1.6):
+        methods = compare(*job, "--set", f"nic_gbps={factor * method['threshold_gbps']}")[1]
+        assert (methods["powersgd"]["step_time_s"] < 0.99 * methods["ddp"]["step_time_s"]) == (factor < 1)
+
+
+def test_what_it_calls_launchable_is_priced_alike_by_estimate(cli, compare):
+    job = ("bert-large", "--cluster", "aws-p3dn", "--nodes", 2, "--precision", "fp32", "--seq-len", 128)
+    whole, methods = compare(*job, "--global-batch", 256)
+    launchable = {name: each for name, each in methods.items() if "pytorch" in each["targets"]}
+    assert {"mg-wfbp", "powersgd", "diloco"} <= launchable.keys() and not methods["bsp-ps"]["targets"]
+    for name, method in launchable.items():
+        fix = ",".join(
+            f"{key}={value}" for key, value in (method["fix"] | {"micro_batch": whole["micro_batch"]}).items()
+        )
+        plan = cli(
+            "estimate", *job, "--global-batch", 256, "--target", "pytorch", "--fix", fix, "--allow", "all", "--json"
+        )
+        assert plan.json["prediction"]["step_time_s"] == pytest.approx(method["step_time_s"], rel=0.08), name
+
+
+def test_a_calibrated_cluster_is_honoured(compare, tmp_path):
+    path = tmp_path / "slow.toml"
+    scales = "[calibration]\ncompute_scale = 2\nhost_scale = 2\nnetwork_scale = 20\n"
+    path.write_text((CLUSTERS / "2080ti-infiniband.toml").read_text() + scales)
+    (before, fast), (after, slow) = compare(*BERT_LARGE), compare(*BERT_LARGE, "--cluster", path)
+    assert after["single_device_step_time_s"] == pytest.approx(2 * before["single_device_step_time_s"])
+    assert after["limiting_link"] == "infiniband"
+    assert all(slow[name]["exposed_s"] > 3 * fast[name]["exposed_s"] for name in SEVEN)
+
+
+def test_only_asp_escapes_a_device_that_is_always_slow(compare):
+    _, methods = compare("gpt2", "--cluster", CLUSTERS / "mixed.toml")
+    assert methods["asp"]["stragglers_s"] == 0 and methods["ssp"]["stragglers_s"] > 0.2 * methods["ssp"]["step_time_s"]
+    assert all(each["scaling_efficiency"] <= 1 for each in methods.values())
+
+
+def test_a_model_that_only_fits_sharded(cli):
+    text = cli("compare", "llama-3.1-8b", "--cluster", "dgx-h100", "--nodes", 2, "--set", "adapter=none").out
+    rows = {line.split()[0]: line for line in text.splitlines() if line.startswith("  ")}
+    assert rows["Best"].split()[1].startswith("zero-3") and "!" in rows["ddp"] and "compare only" in rows["bsp-ps"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (("--devices-per-node", 1), "two or more"),
+        (("--fix", "tp=2"), "cannot pin tp"),
+        (("--global-batch", 12), "8 or 16"),
+        (("--servers", 0), "--servers"),
+    ],
+)
+def test_bad_input_is_named(cli, flags, named):
+    done = cli("compare", "gpt2", "--cluster", "dgx-h100", "--nodes", 1, *flags)
+    assert done.status == 2 and named in done.err
