@@ -9,6 +9,7 @@ from planner.plan.describe import CAUSE_NAMES, layout_text, value_text
 from planner.plan.layout import Layout
 from planner.report import text
 from planner.report.budget import budget_text
+from planner.report.lossy import lossy_text
 from planner.report.plan import caveat_notes, field, memory_text, show_alternatives, stages_text, step_text, title_text
 from planner.workflows.explain import Explained, Explanation, WhatIf
 
@@ -26,6 +27,7 @@ def show_explanation(explained: Explained) -> None:
     plan, _, explanation = explained
     text.paragraph(title_text(plan), bold=True)
     field("Layout", layout_text(plan.layout))
+    field("LOSSY", lossy_text(plan))
     field("Stages", stages_text(plan))
     field("Step", step_text(plan.prediction))
     field("Memory", memory_text(plan.prediction))

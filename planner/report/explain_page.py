@@ -14,6 +14,7 @@ from planner.report import explain, text
 from planner.report import plan as plan_view
 from planner.report.budget import budget_text, days_text
 from planner.report.charts import Part, linear_scale, log_scale, render, short, stacked, strip_path
+from planner.report.lossy import lossy_text
 from planner.report.timeline_chart import Label, Stroke, timeline_of
 from planner.targets.registry import TARGETS
 from planner.workflows.explain import Explained
@@ -37,6 +38,7 @@ def explain_page(explained: Explained) -> str:
     ranks = shown_ranks(plan.layout.pp, {explanation.bound.slowest_stage, explanation.bound.fullest_stage})
     facts = {
         "Layout": layout_text(plan.layout),
+        "LOSSY": lossy_text(plan),
         "Stages": text.shortened(plan_view.stages_text(plan)),
         "Job": plan_view.job_text(plan),
         "Run": budget_text(plan.budget),
@@ -185,7 +187,7 @@ def _scatter(explained: Explained) -> dict[str, Any]:
         tip = f"{trainer}, {layout_text(layout, brief=True)}: {text.seconds(time_s)}, {peak_gib:.1f} GiB"
         return Dot(across.at(peak_gib), round(100 - up.at(time_s), 2), trainers.index(trainer), fits, tip)
 
-    dots = [dot(*key, *point) for key, point in shown.items()]
+    dots = [dot(trainer, layout, *point) for (trainer, layout), point in shown.items()]
     return {
         "dots": sorted(dots, key=lambda each: -each.series),
         "own": dot(plan.trainer, plan.layout, own.peak_memory_gib, own.step_time_s, own.fits),

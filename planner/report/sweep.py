@@ -131,7 +131,8 @@ def notes(sweep: Sweep) -> list[str]:
         found.append("Points without cluster.price_per_device_hour have no cost, and rank after those that have one.")
     sentences: dict[str, list[Point]] = {}
     for point in points:
-        for sentence in [*point.notes, *(caveat_notes(point.prediction) if point.prediction else ())]:
+        lossy = [f"LOSSY, {point.lossy.method}: {point.lossy.change}."] if point.lossy else []
+        for sentence in [*lossy, *point.notes, *(caveat_notes(point.prediction) if point.prediction else ())]:
             sentences.setdefault(sentence, []).append(point)
     for sentence, holders in sentences.items():
         where = ", ".join(place_text(each.at) for each in holders) if len(holders) <= 3 else f"{len(holders)} points"
@@ -163,6 +164,7 @@ def _record(point: Point) -> dict[str, Any]:
         **ranged(point.budget, "days", "days_range", "days_{}".format),
         **ranged(point.budget, "cost", "cost_range", "cost_{}".format),
         **take(point.budget, "device_hours", "goodput"),
+        "lossy": point.lossy and point.lossy.method,
         **take(point, "efficiency", "reason"),
     }
 

@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from planner.report import sweep as words
-from planner.report.charts import SERIES_COLOURS, Tick, linear_scale, log_scale, render, short
+from planner.report.charts import SERIES_COLOURS, Scale, Tick, linear_scale, log_scale, render, short
 from planner.workflows.sweep_answers import SIZE_KEYS, Point, Sweep
 
 Reading = tuple[float, float, float]  # the expected value, and the ends of its range
@@ -31,8 +31,8 @@ def sweep_page(sweep: Sweep) -> str:
     lines = dict(list(groups.items())[:SERIES_COLOURS])
     figures: dict[str, Callable[[Point], Reading | None]] = {
         f"Throughput, {words.rate_name(sweep)}": _rate,
-        "MFU, %": lambda p: p.prediction and _with_range(p, 100 * p.prediction.mfu),
-        "Days": lambda p: p.budget and (p.budget.days, *p.budget.days_range),
+        "MFU, %": lambda p: _with_range(p, 100 * p.prediction.mfu) if p.prediction else None,
+        "Days": lambda p: (p.budget.days, *p.budget.days_range) if p.budget else None,
         "Cost": lambda p: (
             (p.budget.cost, *p.budget.cost_range) if p.budget and p.budget.cost and p.budget.cost_range else None
         ),
@@ -87,7 +87,7 @@ def _places(values: list[Any]) -> tuple[dict[Any, float], list[Tick]]:
 
 def _rate(point: Point) -> Reading | None:
     prediction = point.prediction
-    return prediction and _with_range(point, prediction.tokens_per_s or prediction.samples_per_s)
+    return _with_range(point, prediction.tokens_per_s or prediction.samples_per_s) if prediction else None
 
 
 def _with_range(point: Point, rate: float) -> Reading:
@@ -103,16 +103,13 @@ def _chart(name: str, lines: list[list[tuple[float, Point, Reading | None]]], de
     series = []
     for index, line in enumerate(lines):
         shift = 0.8 * (index - (len(lines) - 1) / 2)  # so that the ranges do not hide each other
-        marks = [
-            reading
-            and Mark(
-                round(x + shift, 2),
-                *(round(100 - scale.at(value), 2) for value in reading),
-                f"{words.place_text(point.at)}: {short(reading[0])}",
-            )
-            for x, point, reading in line
-        ]
+        marks = [reading and _mark(x + shift, point, reading, scale) for x, point, reading in line]
         missing = [(round(x + shift, 2), point) for x, point, _ in line if not point.prediction]
         segments = [(one, other) for one, other in pairwise(marks) if one and other]
         series.append({"marks": list(filter(None, marks)), "segments": segments, "missing": missing})
     return {"name": name, "series": series, "up": scale.ticks(short), "limits": [100 - scale.at(v) for v in limits]}
+
+
+def _mark(x: float, point: Point, reading: Reading, scale: Scale) -> Mark:
+    y, low, high = (round(100 - scale.at(value), 2) for value in reading)
+    return Mark(round(x, 2), y, low, high, f"{words.place_text(point.at)}: {short(reading[0])}")

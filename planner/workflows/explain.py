@@ -14,7 +14,7 @@ from planner.cost.step import Step
 from planner.errors import PlannerError
 from planner.files import Record
 from planner.plan.describe import why_slower
-from planner.plan.document import Alternative, Plan, Prediction
+from planner.plan.document import Alternative, Lossy, Plan, Prediction
 from planner.plan.layout import Layout
 from planner.search.search import ROUGH, Goal
 from planner.targets.registry import target_named
@@ -67,6 +67,7 @@ class Explanation(Record):
     trainer: str
     layout: Layout
     prediction: Prediction
+    lossy: Lossy | None
     bound: Bound
     alternatives: list[Alternative]
     what_if: list[WhatIf] = Field(description="the most helpful first")
@@ -91,6 +92,8 @@ def explain(saved: Plan, report: Callable[[float], None], *, survey: bool = True
     plan = plan_of(inputs, saved.trainer, step)
     unchanged = abs(saved.prediction.step_time_s / step.time_s - 1) < SAME
     searched = bool(saved.search and unchanged)
+    if searched:
+        plan = plan.model_copy(update={key: getattr(saved, key) for key in ("search", "advice", "lossy")})
     if not saved.search:
         inputs = replace(inputs, job=inputs.job.model_copy(update={"fix": {}}))
     replanner, changes = Replanner(), list(doublings(inputs))
@@ -109,6 +112,7 @@ def explain(saved: Plan, report: Callable[[float], None], *, survey: bool = True
         trainer=plan.trainer,
         layout=plan.layout,
         prediction=plan.prediction,
+        lossy=plan.lossy,
         bound=Bound(
             cause=cause,
             share=time_s / step.time_s,
@@ -123,8 +127,7 @@ def explain(saved: Plan, report: Callable[[float], None], *, survey: bool = True
         candidates=candidates,
         notes=notes,
     )
-    kept = {"search": saved.search, "advice": saved.advice} if searched else {}
-    return Explained(plan.model_copy(update=kept), step, explanation)
+    return Explained(plan, step, explanation)
 
 
 def _planned_with(replanner: Replanner, inputs: Inputs, change: Doubling) -> Plan | PlannerError:

@@ -86,14 +86,16 @@ def _best_finalist(contest: Contest, entries: list[Entry], top: int, report: Rep
     return plan.model_copy(update={"search": search, "alternatives": alternatives}), step
 
 
-def finished_contest(inputs: Inputs, report: Report = _quiet) -> tuple[Contest, list[Entry]]:
+def finished_contest(
+    inputs: Inputs, report: Report = _quiet, *, of: Callable[..., Contest] = Contest.of, remedies: bool = True
+) -> tuple[Contest, list[Entry]]:
     """With each trainer's best, the winner first. The usual limits on the space are lifted before giving up."""
     lossy.require_periodic(inputs.job)
-    usual = Contest.of(inputs)
-    for contest in (usual, Contest.of(inputs, wide=True)):
+    usual = of(inputs)
+    for contest in (usual, of(inputs, wide=True)):
         if entries := contest.run(THOROUGH, report):
             return contest, entries
-    raise failure(usual)
+    raise failure(usual, remedies=remedies)
 
 
 def _fallback(winner: Entry) -> Step | None:

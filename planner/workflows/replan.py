@@ -5,11 +5,10 @@ from __future__ import annotations
 from planner.cost.pricing import Pricing
 from planner.errors import PlannerError
 from planner.plan.document import Plan
-from planner.search.search import THOROUGH, Searcher
+from planner.search.search import Searcher
 from planner.workflows.contest import Contest
 from planner.workflows.inputs import Inputs
-from planner.workflows.recommend import chosen_plan
-from planner.workflows.shortfall import failure
+from planner.workflows.recommend import chosen_plan, finished_contest
 
 KEPT = 20  # pricings: five trainers for each of a few kinds of job
 MOST_USES = 32  # of one pricing, which holds on to the placements of every cluster that it has seen
@@ -22,11 +21,7 @@ class Replanner:
     def plan(self, inputs: Inputs) -> Plan | PlannerError:
         """Or why there is none."""
         try:
-            usual = self.contest(inputs)
-            for contest in (usual, self.contest(inputs, wide=True)):
-                if entries := contest.run(THOROUGH):
-                    return chosen_plan(contest, entries)[0]
-            return failure(usual, remedies=False)
+            return chosen_plan(*finished_contest(inputs, of=self.contest, remedies=False))[0]
         except PlannerError as error:
             return error
 

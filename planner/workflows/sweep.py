@@ -132,7 +132,7 @@ def _point(replanner: Replanner, at: dict[str, Any], inputs: Inputs | PlannerErr
     cluster, plan = inputs.cluster, replanner.plan(inputs)
     size: dict[str, Any] = {"nodes": cluster.nodes, "devices": cluster.devices, "global_batch": inputs.global_batch}
     if isinstance(plan, Plan):
-        found = {key: getattr(plan, key) for key in ("trainer", "layout", "prediction", "budget")}
+        found = {key: getattr(plan, key) for key in ("trainer", "layout", "prediction", "budget", "lossy")}
         assumed = ", ".join(f"job.{key}={getattr(plan.job, key)}" for key in inputs.assumed if key != "global_batch")
         return Point(at=at, status="fits", **size, **found, notes=[f"Assumed {assumed}."] * bool(assumed) + plan.notes)
     if plan.code == "nothing_fits":

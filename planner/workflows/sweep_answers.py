@@ -9,7 +9,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from planner.files import Record
-from planner.plan.document import Budget, Prediction
+from planner.plan.document import Budget, Lossy, Prediction
 from planner.plan.layout import Layout
 
 SIZE_KEYS = ("cluster.nodes", "cluster.devices", "cluster.devices_per_node")
@@ -27,6 +27,7 @@ class Point(Record):
     layout: Layout | None = None
     prediction: Prediction | None = None
     budget: Budget | None = None
+    lossy: Lossy | None = None
     efficiency: float | None = Field(None, description="throughput per device over the best of its series")
     notes: list[str] = Field([], description="assumptions and warnings, as sentences")
 

@@ -10,6 +10,7 @@ from planner.plan.store import save_plan
 from planner.report.charts import GRID, strip_path
 from planner.report.explain_page import explain_page, shown_ranks
 from planner.workflows.explain import explain
+from planner.workflows.replan import Replanner
 
 HOSTILE = "</title><script>document.title='ran'</script><img src=x>"
 JOBS = {
@@ -54,10 +55,15 @@ def test_a_sample_of_stages_keeps_the_ends_and_those_that_matter():
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", [{"pp": 16, "virtual_stages": 9}, {"pp": 1024}])
 def test_the_largest_pages_stay_small(layout, monkeypatch):
-    monkeypatch.setattr("planner.workflows.explain.doublings", lambda inputs: [])  # they add a line each, and minutes
+    """With every layer's strategy unlike the last. Searching is left out: it adds a bounded number of marks."""
+    monkeypatch.setattr(Replanner, "plan", lambda self, inputs: plan)
     keys = {"nodes": 2048, "global_batch": 32768, "target": "megatron", "model.num_hidden_layers": 9998}
     plan = planner.estimate("llama-3.1-8b", "dgx-h100", layout={"tp": 2, "cp": 2, "zero": 1, **layout}, **keys)
-    assert len(page_of(plan).encode()) < 2_000_000
+    explained = explain(plan, lambda share: None, survey=False)
+    for stage in explained.plan.stages:
+        odd = {"recompute": "full", "reshard": True, "offload": True}
+        stage.layers[::2] = [layer.model_copy(update=odd) for layer in stage.layers[::2]]
+    assert len(explain_page(explained).encode()) < 2_000_000
 
 
 @pytest.fixture(scope="module")

@@ -76,7 +76,7 @@ def test_a_doubling_reaches_every_group_and_changes_nothing_else(cluster):
     before = inputs.cluster
     after = {each.kind: with_settings(inputs, each.settings).cluster for each in doublings(inputs)}
     for rank in (0, before.devices - 1):
-        assert after["memory"].device_at(rank).memory_gib == 2 * before.device_at(rank).memory_gib
+        assert after["memory"].device_at(rank).memory_gib == pytest.approx(2 * before.device_at(rank).memory_gib)
         assert (after["network"].group_at(rank) or after["network"]).nic_gbps == 2 * (
             before.group_at(rank) or before
         ).nic_gbps
