@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from check_kernels import KERNELS, predicted_s
 from numpy.typing import NDArray
 from scipy.optimize import minimize
 
@@ -29,6 +30,7 @@ from planner.cost.step import Step, price
 from planner.workflows.runs import Run, read_rows, run_of
 
 Array = NDArray[np.float64]
+OWN_RUNS = Path(__file__).with_name("data") / "h200-steps.jsonl"  # from measure_gpu.py; fitted on, and shown apart
 INF = float("inf")
 
 # What is expected without these measurements, how far from it is plausible (in the logarithm), and the hard limits.
@@ -36,10 +38,11 @@ PRIORS = {
     "sustained": (0.95, 0.05, 0, 1),
     "hopper_sustained": (0.9, 0.1, 0, 1),
     "blackwell_sustained": (0.85, 0.1, 0, 1),
+    "turing_sustained": (0.85, 0.15, 0, 1),
     "cdna2_sustained": (0.85, 0.15, 0, 1),
     "kernel_s": (3e-6, 0.4, 0, INF),
-    "tail_waves": (0.5, 0.5, 0, INF),
-    "matmul_traffic": (0.3, 0.5, 0, 1),
+    "tail_waves": (0.3, 0.7, 0, INF),
+    "matmul_traffic": (0.2, 0.5, 0, 1),
     "misaligned": (2.5, 0.3, 1, INF),
     "fp8_rate": (0.85, 0.1, 0, 1),
     "streaming": (0.8, 0.15, 0, 0.92),
@@ -50,7 +53,9 @@ PRIORS = {
     "old_mma_rate": (0.62, 0.15, 0, 1),
     "score_flops": (60, 0.5, 0, INF),
     "edge_keys": (200, 0.5, 0, INF),
-    "launch_s": (1.2e-5, 0.2, 0, INF),
+    "launch_s": (1.2e-5, 0.3, 0, INF),
+    "sharding_launch_s": (4e-4, 0.4, 0, INF),
+    "recorded_launches": (1.5, 0.2, 1, INF),
     "wrapped_launch_s": (3e-5, 0.25, 0, INF),
     "collective_launch_s": (6e-5, 0.4, 0, INF),
     "micro_batch_s": (3e-4, 0.7, 0, INF),
@@ -72,9 +77,9 @@ PRIORS = {
 }
 NAMES = list(PRIORS)
 EXPECTED, WIDTHS, LOWEST, HIGHEST = (np.array(column, dtype=float) for column in zip(*PRIORS.values(), strict=True))
-PRIOR_WEIGHT = 0.0025  # of one squared width, against a source's mean loss
+PRIOR_WEIGHT = 0.002  # of one squared width, against a source's mean loss
 SCALE = 0.13  # errors well beyond this all count alike
-SITE_WIDTH = 0.02  # of a source's own offset
+SITE_WIDTH = 0.025  # of a source's own offset
 SWEEP_WEIGHT = 0.5  # of the errors that are left once each sweep's mean error is taken out
 VERDICT_WEIGHT = 2  # of the memory by which a run is on the wrong side of its device's capacity
 ROUNDS, STEP, TRUST = 4, 0.02, 0.5
@@ -93,7 +98,7 @@ class Measured(NamedTuple):
 
 def measured_runs(folder: Path) -> list[Measured]:
     found = []
-    for row in (row for path in sorted(folder.glob("*.jsonl")) for row in read_rows(path)):
+    for row in (row for path in (*sorted(folder.glob("*.jsonl")), OWN_RUNS) for row in read_rows(path)):
         seen = row["measured"]
         verdict = 1 if seen["oom"] else -("layout.recompute" not in row.get("assumed", ()))
         figures = (seen.get(key) or np.nan for key in ("step_time_s", "peak_memory_gib"))
@@ -134,13 +139,24 @@ def slopes_of(rows: list[Measured], constants: Constants, errors: Array) -> Arra
     return np.stack([(errors_of(rows, steps_of(rows, each)) - errors) / STEP for each in nudged], axis=-1)
 
 
-def terms_of(rows: list[Measured], errors: Array, slopes: Array, without: str) -> tuple[Array, Array, Array, Array]:
+def matmul_terms(constants: Constants) -> list[tuple[float, Array]]:
+    """Attention is left out: alone it draws less power, and runs at a higher clock, than in a training step."""
+    rows = [row for row in KERNELS if row["kind"] == "matmul"]
+    nudged = [constants, *(replace(constants, **{name: getattr(constants, name) * np.exp(STEP)}) for name in NAMES)]
+    table = np.log([[predicted_s(row, each) / row["time_s"] for each in nudged] for row in rows])
+    return [(errors[0], (errors[1:] - errors[0]) / STEP) for errors in table]
+
+
+def terms_of(
+    rows: list[Measured], errors: Array, slopes: Array, constants: Constants, without: str
+) -> tuple[Array, Array, Array, Array]:
     """The linearised errors, their slopes and weights, and which of them count only above zero."""
     sets: dict[tuple[str, str], list[tuple[float, Array]]] = defaultdict(list)
     sources = np.array([row.source for row in rows])
     offsets = np.zeros((*errors.shape, len(set(sources))))
     offsets[:, 0] = sources[:, None] == np.unique(sources)
     slopes = np.concatenate([slopes, offsets], axis=-1)
+    sets["time", "matmuls"] = [(error, np.r_[own, 0 * offsets[0, 0]]) for error, own in matmul_terms(constants)]
     sweeps: dict[tuple[str, str], list[int]] = defaultdict(list)
     for index, row in enumerate(rows):
         if row.source == without:
@@ -184,7 +200,7 @@ def fitted(logs: Array, terms: tuple[Array, Array, Array, Array], trust: float) 
 
 
 def spreads(rows: list[Measured], steps: list[Step], errors: Array, constants: Constants) -> Constants:
-    """The narrowest range that holds three in four left-out measurements, each source weighing the same."""
+    """Of the ranges that hold three in four left-out measurements, that with the best interval score."""
     timed = np.flatnonzero(np.isfinite(errors[:, 0]))
     sources = np.array([rows[index].source for index in timed])
     weights = np.array([1 / np.sum(sources == source) for source in sources]) / len(set(sources))
@@ -195,7 +211,8 @@ def spreads(rows: list[Measured], steps: list[Step], errors: Array, constants: C
         for varying in np.arange(0, 1.2, 0.02):
             widths = np.sqrt(steady**2 + (varying * exposed) ** 2 + outside**2)
             if weights @ (np.abs(errors[timed, 0]) <= widths) >= COVERAGE:
-                best = min(best, (weights @ widths, steady, varying))
+                missed = np.maximum(0, np.abs(errors[timed, 0]) - widths)
+                best = min(best, (weights @ (widths + missed / (1 - COVERAGE)), steady, varying))
     return replace(constants, spread=round(float(best[1]), 3), exposed_spread=round(float(best[2]), 3))
 
 
@@ -205,7 +222,8 @@ def median_errors(rows: list[Measured], errors: Array, column: int) -> dict[str,
         if np.isfinite(error):
             by_source[row.source].append(abs(np.expm1(error)))
     medians = {source: float(np.median(own)) for source, own in by_source.items()}
-    return medians | {"all": float(np.mean(list(medians.values())))}
+    own = {rows[-1].source: medians.pop(rows[-1].source)}
+    return medians | {"all published": float(np.mean(list(medians.values())))} | own
 
 
 def plot(rows: list[Measured], errors: Array, path: Path) -> None:
@@ -223,7 +241,7 @@ def plot(rows: list[Measured], errors: Array, path: Path) -> None:
         panel.plot(ends, ends, color="black", linewidth=0.7)
         panel.set(xscale="log", yscale="log", xlabel=f"measured {unit}", ylabel="predicted")
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
-    figure.savefig(path, dpi=100)
+    figure.savefig(path, dpi=90)
 
 
 def main() -> None:
@@ -239,11 +257,11 @@ def main() -> None:
         errors = errors_of(rows, steps_of(rows, constants))
         slopes = slopes_of(rows, constants, errors)
         if turn < arguments.rounds:
-            constants = constants_at(fitted(logs, terms_of(rows, errors, slopes, ""), TRUST), constants)
+            constants = constants_at(fitted(logs, terms_of(rows, errors, slopes, constants, ""), TRUST), constants)
 
     left_out, steps = np.empty_like(errors), steps_of(rows, constants)
     for source in {row.source for row in rows}:
-        blind = constants_at(fitted(logs, terms_of(rows, errors, slopes, source), 3 * TRUST), constants)
+        blind = constants_at(fitted(logs, terms_of(rows, errors, slopes, constants, source), 3 * TRUST), constants)
         own = [index for index, row in enumerate(rows) if row.source == source]
         own_rows = [rows[index] for index in own]
         left_out[own] = errors_of(own_rows, steps_of(own_rows, blind))

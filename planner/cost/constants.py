@@ -14,9 +14,10 @@ class Constants:
     sustained: float  # share of a device's best matmul rate that it holds through a training step
     hopper_sustained: float  # a further share on Hopper, whose best rate is a burst above its power limit
     blackwell_sustained: float  # the same on Blackwell
+    turing_sustained: float  # the same on Turing
     cdna2_sustained: float  # the same on the MI200 series, whose two dies share one limit
     kernel_s: float  # device time of an empty kernel, with the gap after it
-    tail_waves: float  # waves of output tiles that a matmul leaves idle
+    tail_waves: float  # waves of output tiles that a matmul leaves idle, before Hopper
     matmul_traffic: float  # share of a matmul's memory time that its arithmetic does not hide
     misaligned: float  # slowdown of a matmul with a dimension that is no multiple of 16 bytes
     fp8_rate: float  # share of the 8-bit peak that is reached, relative to the 16-bit share
@@ -35,6 +36,8 @@ class Constants:
     wrapped_launch_s: float  # the same through a trainer's own autograd functions, written in Python
     dtensor_launch_s: float  # added by DTensor's dispatch
     collective_launch_s: float  # to issue one collective
+    sharding_launch_s: float  # to gather or reduce one layer's shards: hooks, views and copies
+    recorded_launches: float  # a kernel's launch under PyTorch's checkpointing hooks, in plain launches
     host_link: float  # share of the link to the host that copies reach while all of a node's devices use it
     micro_batch_s: float  # per pass of a chunk: the engine's bookkeeping and its waits for the device
     step_s: float  # per step: the loss's and the gradient norm's reductions, logging

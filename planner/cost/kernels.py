@@ -34,7 +34,8 @@ class Kernels:
         """`count` products of rows × depth by depth × columns, in one kernel."""
         constants = self.constants
         tile = TILE if self.tensor_cores else CUDA_CORE_TILE
-        idle_outputs = constants.tail_waves * self.device.sms * tile * tile
+        tail_waves = 0 if has_async_mma(self.device) else constants.tail_waves  # an H200 shows none
+        idle_outputs = tail_waves * self.device.sms * tile * tile
         flops = 2 * (count * rows * columns * depth + idle_outputs * min(depth, SPLIT_DEPTH))
         math_s = flops / (self.fp8_flops_per_s if fp8 else self.flops_per_s)
         operand_bytes = 1 if fp8 else self.element_bytes

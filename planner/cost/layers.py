@@ -152,12 +152,17 @@ def _passes(
     if recompute != "none":
         redo_s, redo_launches, held_bytes = work.full if recompute == "full" else work.selective
         held_bytes = min(held_bytes, work.saved_bytes)
+    # PyTorch's checkpointing runs a hook for every saved tensor, in the forward pass and when it is repeated.
+    hooks = (pricing.constants.recorded_launches - 1) * pricing.software.early_stop * (recompute != "none")
+    hooks_s = hooks * work.forward_launches * pricing.constants.launch_s * pricing.cluster.calibration.host_scale
     launch_s, call_s = pricing.launch_s(layout), pricing.collective_launch_s
     return Passes(
         work.forward_s + sum(forward[:3]),
         work.backward_s + redo_s + sum(backward[:3]) + sum(again[:3]),
-        work.forward_launches * launch_s + len(forward.calls) * call_s,
-        (work.backward_launches + redo_launches) * launch_s + (len(backward.calls) + len(again.calls)) * call_s,
+        work.forward_launches * launch_s + len(forward.calls) * call_s + hooks_s,
+        (work.backward_launches + redo_launches) * launch_s
+        + (len(backward.calls) + len(again.calls)) * call_s
+        + hooks_s,
         work.weight_s if recompute == "none" else 0,
         held_bytes,
         work.working_bytes + work.saved_bytes - held_bytes,

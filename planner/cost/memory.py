@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from planner.cost.gradients import bucket_elements
+from planner.cost.nccl_links import PCIE
 from planner.cost.pricing import Pricing
 from planner.cost.sites import Group, Site
 from planner.cost.state import gradient_bytes
@@ -13,6 +14,7 @@ from planner.plan.layout import Layout
 GIB = 2**30
 TP_OVERLAP_BUFFERS = 8  # Transformer Engine registers one gathered activation for each collective that it overlaps
 DEEPEP_BUFFER_BYTES = 1.0 * GIB  # the order of its NVLink and RDMA buffers at the default configuration
+PCIE_CHANNELS = 4 / 24  # NCCL opens so many fewer channels to a peer over PCIe than over NVLink
 HOST_USABLE = 0.9  # share of a host's RAM that offloaded tensors may take, beside the system and the data loaders
 
 
@@ -46,7 +48,8 @@ def overhead_of(pricing: Pricing, site: Site, layout: Layout) -> Overhead:
 
 
 def communicator_bytes(pricing: Pricing, group: Group) -> float:
-    return group.buffer_bytes + pricing.constants.communicator_gib * GIB if group.ranks > 1 else 0
+    share = PCIE_CHANNELS if group.span.intra in PCIE else 1
+    return group.buffer_bytes + share * pricing.constants.communicator_gib * GIB if group.ranks > 1 else 0
 
 
 def _gathered_bytes(pricing: Pricing, layout: Layout) -> float:

@@ -49,7 +49,7 @@ def _keep_outputs(ops: Sequence[Op], costs: Sequence[OpCost], setting: Setting) 
     """PyTorch's policies keep the outputs of fused attention and of every matmul, or of every other one."""
     shares, kept_bytes, matmuls = [], 0.0, 0
     for op, cost in zip(ops, costs, strict=True):
-        kept = float(op.kind == "attention" and setting.job.attention != "unfused")
+        kept = float(op.kind == "attention" and not setting.is_unfused(op))
         if op.kind in ("matmul", "conv"):
             parts, every = setting.parts(op), 2 if setting.software.selective == "alternate" else 1
             kept = sum(index % every == 0 for index in range(matmuls, matmuls + parts)) / parts

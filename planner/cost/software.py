@@ -23,6 +23,7 @@ class Software:
     eager: tuple[str, ...] = ()  # operator kinds that run as elementary PyTorch operators
     fused_matmuls: bool = True  # q, k and v are one matmul, and so are gate and up
     fused_softmax: bool = False  # unfused attention scales, masks and normalises its scores in one kernel
+    fused_bias: bool = True  # fused attention takes ALiBi and relative-position tables
     fused_accumulation: bool = False  # a weight's gradient is added to its buffer by the matmul itself
     transformer_engine: bool = False
     cudnn_attention: bool = False  # where the device has it; otherwise FlashAttention-2

@@ -64,7 +64,7 @@ Kind = Enum("Kind", "NODE CANDIDATE SOLUTION")  # of what waits to be opened, so
 class Outcome(NamedTuple):
     steps: list[Step]  # the best of each mesh that was priced, the fastest first
     surrogate_s: float  # the least that was found
-    bound_s: float  # on the least that there is
+    bound_s: float  # on the least that there is, with its handicap
     bounded: int
     solved: int
 
@@ -74,7 +74,10 @@ class Outcome(NamedTuple):
 
     @property
     def gap(self) -> float:
-        return max(0, 1 - self.bound_s / min(self.surrogate_s, self.steps[0].time_s)) if self.steps else 0
+        if not self.steps:
+            return 0
+        score_s = min(self.surrogate_s, self.steps[0].time_s) * handicap(vars(self.steps[0].layout))
+        return max(0, 1 - self.bound_s / score_s)
 
 
 class Searcher:
@@ -105,7 +108,7 @@ def handicap(keys: Keys) -> float:
     if "zero" not in keys:
         return 1
     replicas, techniques = keys["dp"] * keys["cp"], (keys["tp"] > 1) + (keys["pp"] > 1) + (keys["cp"] > 1)
-    techniques += (keys["zero"] > 0 and replicas == 1) + OFFLOAD_TECHNIQUES * (keys["offload"] != "none")
+    techniques += (keys["zero"] > (replicas > 1)) + OFFLOAD_TECHNIQUES * (keys["offload"] != "none")
     if "shard_size" in keys:
         techniques += (keys["rank_order"] != DEFAULT_RANK_ORDER) + (keys.get("virtual_stages", 1) > 1)
         techniques += (keys["zero"] > 0 and keys["shard_size"] < replicas) + (keys["dispatcher"] == "deepep")
@@ -132,11 +135,15 @@ class _Search:
             if self._is_tired(kind) or bound_s * (1 - SURROGATE_ERROR * (kind is Kind.SOLUTION)) >= self._wanted_s(
                 draft.keys
             ):
-                self.bound_s = min(self.bound_s, bound_s)
+                self._leave(bound_s, draft)
             else:
                 action()
         steps = [step for _, step in sorted(self.best.values(), key=lambda each: each[0])]
         return Outcome(steps, self.surrogate_s, self.bound_s, self.bounded, self.solved)
+
+    def _leave(self, bound_s: float, draft: Draft) -> None:
+        """Notes the least that what is left unexplored could score."""
+        self.bound_s = min(self.bound_s, bound_s * handicap(draft.keys))
 
     def _is_tired(self, kind: Kind) -> bool:
         effort, found = self.effort, len(self.best) >= self.goal.meshes
@@ -162,7 +169,7 @@ class _Search:
     def _push(self, bound_s: float, draft: Draft, action: Callable[[], None], kind: Kind) -> None:
         """Leaves go ahead of the tree by the gap, and by more as the budget runs out: an early result prunes."""
         if bound_s >= self.cutoff_s and kind is not Kind.SOLUTION:
-            self.bound_s = min(self.bound_s, bound_s)
+            self._leave(bound_s, draft)
             return
         priority = bound_s * handicap(draft.keys)
         if kind is not Kind.NODE:
@@ -182,7 +189,7 @@ class _Search:
         mesh = mesh_of(node.draft.keys)
         self.per_mesh[mesh] += 1
         if mesh in self.best and self.per_mesh[mesh] > self.effort.candidates / 4:  # leave some for the others
-            self.bound_s = min(self.bound_s, bound_s)
+            self._leave(bound_s, node.draft)
             return
         candidate = self.searcher.candidate(node.draft, self.goal)
         self.candidates += bool(candidate.options) or not self.best
@@ -202,7 +209,7 @@ class _Search:
             bound_s = max(bound_s, proved_s)
             if solved and solved.step_s < quick_s * (1 - min(SIMPLER, effort.gap)):
                 found.append(candidate.evened(solved))
-        self.bound_s = min(self.bound_s, bound_s)
+        self._leave(bound_s, draft)
         for solution in filter(None, found):
             self.surrogate_s = min(self.surrogate_s, solution.step_s)
             self._push(solution.step_s, draft, partial(self._price, candidate, solution), Kind.SOLUTION)
