@@ -30,6 +30,6 @@ def budget_text(budget: Budget | None) -> str:
     cost = f"cost {cost_text(budget)}" if budget.cost_range else "for a cost, set cluster.price_per_device_hour"
     return (
         f"{days_text(budget)} for {budget.steps:,} steps; {rough(budget.device_hours)} device-hours; {cost}; "
-        f"{1 - budget.goodput:.1%} lost to {text.figure(round(budget.failures, 1))} failures and a checkpoint every "
-        f"{budget.checkpoint_steps:,} steps"
+        f"{1 - budget.goodput:.1%} lost to failures ({rough(round(budget.failures, 3))} expected) and checkpoints "
+        f"(every {budget.checkpoint_steps:,} steps)"
     )

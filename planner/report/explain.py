@@ -61,7 +61,11 @@ def bound_sentences(explained: Explained) -> Iterator[str]:
         c for c, time_s in causes_s.items() if c not in (bound.cause, "compute") and time_s >= NOTICEABLE * step_s
     ]
     named = " and ".join(f"{CAUSE_NAMES[cause]} ({causes_s[cause] / step_s:.1%})" for cause in overheads[:2])
-    further = f" The {'main' if bound.cause == 'compute' else 'next'} overhead is {named}." if named else ""
+    further = (
+        f" Of the {'overheads' if bound.cause == 'compute' else 'other overheads'}, most goes to {named}."
+        if named
+        else ""
+    )
     yield f"The largest part of the step is {CAUSE_NAMES[bound.cause]}, at {bound.share:.0%}.{further}"
     if plan.layout.pp > 1:
         times_s = [stage.micro_batch_s for stage in plan.stages]

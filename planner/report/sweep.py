@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import io
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -93,7 +94,8 @@ def answers(sweep: Sweep) -> Iterator[str]:
     if sweep.fastest is not None:
         yield f"Fastest: {place_text(sweep.points[sweep.fastest].at)}."
     limit = sweep.deadline_days
-    within = f" within {limit:.4g} day{'s' * (limit != 1)}" if limit else ""
+    count, unit = (limit, "day") if limit and limit >= 1 else (24 * (limit or 0), "hour")
+    within = f" within {count:.4g} {unit}{'s' * (count != 1)}" if limit else ""
     budgets = [(point.budget, point) for point in sweep.points if point.budget]
     if sweep.cheapest is not None and (budget := (point := sweep.points[sweep.cheapest]).budget):
         price = f"cost {cost_text(budget)}" if budget.cost_range else f"{rough(budget.device_hours)} device-hours"
@@ -122,22 +124,30 @@ def _scaling_text(sweep: Sweep, series: Series) -> str:
 
 
 def notes(sweep: Sweep) -> list[str]:
-    found = [f"{place_text(point.at)}: {' '.join(point.reason.split())}" for point in sweep.points if point.reason]
-    points = [point for point in sweep.points if point.prediction]
+    """Each sentence once, with the points that it is about."""
+    planned = [point for point in sweep.points if point.prediction]
+    holders: dict[str, list[Point]] = defaultdict(list)
+    for point in sorted(sweep.points, key=lambda each: each.status == "fits"):
+        for sentence in _remarks(point):
+            holders[sentence].append(point)
+    found = []
+    for sentence, own in holders.items():
+        where = ", ".join(place_text(each.at) for each in own[:3]) + f" and {len(own) - 3} more" * (len(own) > 3)
+        found.append(sentence if own == planned else f"{where}: {sentence}")
     batch_keys = {"job.global_batch", "job.batch_tokens", "job.seq_len"}
-    if len({point.global_batch for point in points}) > 1 and not batch_keys & set(sweep.over):
+    if len({point.global_batch for point in planned}) > 1 and not batch_keys & set(sweep.over):
         found.append("The default batch differs between these points. Give --global-batch to hold it still.")
-    if any(point.budget and point.budget.cost is None for point in points):
-        found.append("Points without cluster.price_per_device_hour have no cost, and rank after those that have one.")
-    sentences: dict[str, list[Point]] = {}
-    for point in points:
-        lossy = [f"LOSSY, {point.lossy.method}: {point.lossy.change}."] if point.lossy else []
-        for sentence in [*lossy, *point.notes, *(caveat_notes(point.prediction) if point.prediction else ())]:
-            sentences.setdefault(sentence, []).append(point)
-    for sentence, holders in sentences.items():
-        where = ", ".join(place_text(each.at) for each in holders) if len(holders) <= 3 else f"{len(holders)} points"
-        found.append(sentence if len(holders) == len(points) else f"{where}: {sentence}")
+    if False in (priced := {point.budget.cost is not None for point in planned if point.budget}):
+        mixed = " Points without one rank after those that have one." * (True in priced)
+        found.append(f"For a cost, set cluster.price_per_device_hour.{mixed}")
     return found
+
+
+def _remarks(point: Point) -> list[str]:
+    if not point.prediction:
+        return [" ".join((point.reason or "").split())]
+    lossy = [f"LOSSY, {point.lossy.method}: {point.lossy.change}."] if point.lossy else []
+    return [*lossy, *point.notes, *caveat_notes(point.prediction)]
 
 
 def sweep_csv(sweep: Sweep) -> str:

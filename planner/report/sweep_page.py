@@ -102,7 +102,7 @@ def _chart(name: str, lines: list[list[tuple[float, Point, Reading | None]]], de
     scale = log_scale(min(values), max(values)) if max(values) > 8 * min(values) else linear_scale(0, max(values))
     series = []
     for index, line in enumerate(lines):
-        shift = 0.8 * (index - (len(lines) - 1) / 2)  # so that the ranges do not hide each other
+        shift = 1.4 * (index - (len(lines) - 1) / 2)  # so that the ranges do not hide each other
         marks = [reading and _mark(x + shift, point, reading, scale) for x, point, reading in line]
         missing = [(round(x + shift, 2), point) for x, point, _ in line if not point.prediction]
         segments = [(one, other) for one, other in pairwise(marks) if one and other]

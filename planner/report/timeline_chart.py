@@ -52,13 +52,17 @@ def timeline_of(step: Step, ranks: Sequence[int]) -> Timeline:
     pitch = tall + LANE * len(lanes) + ROW_GAP
     tops = {rank: row * pitch for row, rank in enumerate(ranks)}
     left, width = _fold(activity)
-    spans, numbers = defaultdict(list), []
+    spans, passes = defaultdict(list), []
     for each in slices:
-        for start, end in _placed(each, activity):
-            spans[each.rank, each.stream == COMPUTE, each.kind].append((start, end))
-            label = str((each.micro_batch or 0) + 1)
-            if each.stream == COMPUTE and each.chunk is not None and end - start >= DIGIT * (len(label) + 0.4):
-                numbers.append(Label(round(50 * (start + end), 2), tops[each.rank] + tall / 2, label))
+        pieces = list(_placed(each, activity))
+        spans[each.rank, each.stream == COMPUTE, each.kind] += pieces
+        if each.stream == COMPUTE and each.micro_batch is not None and pieces and pieces[0][0] < left:
+            passes.append((*pieces[0], tops[each.rank] + tall / 2, str(each.micro_batch + 1)))
+    numbers = [
+        Label(round(50 * (start + end), 2), y, number)
+        for start, end, y, number in passes
+        if end - start >= DIGIT * (len(number) + 0.4)
+    ]
     strokes = []
     for (rank, computes, kind), own in spans.items():
         y = tops[rank] + (tall / 2 if computes else tall + LANE * (lanes.index(kind) + 0.5) + 0.5)
@@ -69,7 +73,7 @@ def timeline_of(step: Step, ranks: Sequence[int]) -> Timeline:
         len(ranks) * pitch,
         [Label(0, top + tall / 2, stage_name(rank, step.layout)) for rank, top in tops.items()],
         strokes,
-        numbers if 2 * len(numbers) > sum(each.stream == COMPUTE for each in slices) else [],
+        numbers if 2 * len(numbers) > len(passes) else [],
         list(_ticks(activity)),
         (round(100 * left, 2), round(100 * width, 2)) if width else None,
         {kind.replace(" ", "-"): CAUSE_NAMES.get(kind, kind) for kind in names},

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -84,23 +84,31 @@ def _shown_shape(shape: Shape, wanted: int, most: int) -> Shape:
 def _passes(step: Step, rank: int, passes: list[Pass]) -> Iterator[Slice]:
     """The cost model prices a layer's calls and does not time each, so a pass shows their sum by kind of traffic."""
     chunks = step.stages[rank].chunks
-    shares = [_busy_shares(chunk) for chunk in chunks]
+    shares = [_busy_shares(chunk, step.layout.zero == 3) for chunk in chunks]
     for _, kind, chunk, micro_batch, start_s, end_s in passes:
         turn = chunk // step.shape.stages
         yield Slice(rank, COMPUTE, PASS_KINDS[kind], start_s, end_s, micro_batch, chunk)
-        for traffic, share in shares[turn].items():
+        for traffic, share in shares[turn][kind != FORWARD].items():
             yield Slice(rank, traffic, traffic, start_s, start_s + share * (end_s - start_s), micro_batch, chunk)
         if (kind == FORWARD and chunk < step.layout.chunks - 1) or (kind == BACKWARD and chunk > 0):
             send_s = chunks[turn].sends[0 if kind == FORWARD else -1].time_s
             yield Slice(rank, "pipeline", "pipeline", max(start_s, end_s - send_s), end_s, micro_batch, chunk)
 
 
-def _busy_shares(chunk: Chunk) -> dict[str, float]:
-    busy_s: Counter[str] = Counter()
-    for _, cost in chunk.layers:
-        for call in cost.calls:
-            busy_s[call.traffic] += call.time_s  # type: ignore[assignment]
-    return {kind: min(1, each / (chunk.forward_s + chunk.backward_s)) for kind, each in busy_s.items() if each}
+def _busy_shares(chunk: Chunk, reshards: bool) -> tuple[dict[str, float], dict[str, float]]:
+    """Of the forward and of the backward pass, by kind of traffic."""
+    busy_s = defaultdict[str, float](float)
+    for call in (call for _, cost in chunk.layers for call in cost.calls if call.time_s):
+        busy_s[call.traffic] += call.time_s
+    forward, backward = {}, {}
+    for traffic, time_s in busy_s.items():
+        if traffic == "gradients":
+            backward[traffic] = min(1, time_s / chunk.backward_s)
+        elif traffic == "weights" and not reshards:
+            forward[traffic] = min(1, time_s / chunk.forward_s)
+        else:
+            forward[traffic] = backward[traffic] = min(1, time_s / (chunk.forward_s + chunk.backward_s))
+    return forward, backward
 
 
 def _once_a_step(step: Step, rank: int, done_s: float, passes_s: float) -> Iterator[Slice]:

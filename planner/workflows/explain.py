@@ -158,7 +158,9 @@ def _rivals(plan: Plan, best: Plan | PlannerError) -> Iterator[Alternative]:
                 why_slower(plan.prediction, each.prediction) if faster else why_slower(each.prediction, plan.prediction)
             )
             kind = "runner-up" if each.trainer == plan.trainer else "trainer"
-            yield each.model_copy(update={"kind": kind, "why": f"faster, as this plan has {why}" if faster else why})
+            yield each.model_copy(
+                update={"kind": kind, "why": f"faster; the explained plan loses on {why}" if faster else why}
+            )
 
 
 def _notes(saved: Plan, step: Step, best: Plan | PlannerError, unchanged: bool) -> Iterator[str]:

@@ -23,6 +23,7 @@ from planner.workflows.sweep_answers import Point, Sweep, answered
 from planner.workflows.workers import run_all
 
 MAX_POINTS = 1000
+_SIZES = {"cluster.nodes", "cluster.devices"}  # either one decides the other
 _DEADLINE = re.compile(r"(\d{1,9}(?:\.\d*)?|\.\d+)\s*(h|hours?|d|days?|w|weeks?|)", re.IGNORECASE)
 _DAYS = {"h": 1 / 24, "d": 1, "": 1, "w": 7}
 
@@ -45,6 +46,8 @@ def sweep(
     keys, source = [axis.key for axis in axes], model_or_plan(model)
     if cluster is None and "cluster" not in keys and isinstance(source, Model):
         raise PlannerError("missing_cluster", "No cluster was given.", "Add --cluster C, or --over cluster=A,B.")
+    replaced = {*keys, *(_SIZES if _SIZES & set(keys) else ())}
+    settings = {key: value for key, value in settings.items() if _full_key(key) not in replaced}
     base = load_cluster(cluster) if cluster else None
     places = [dict(zip(keys, values, strict=True)) for values in product(*(axis.values for axis in axes))]
     jobs = [_inputs(source, base, settings, {a.key: a.values[at[a.key]] for a in axes}) for at in places]
@@ -68,7 +71,7 @@ def axes_of(over: Sequence[tuple[str, str]]) -> list[Axis]:
         if not values:
             raise PlannerError("bad_usage", f"--over gives {typed} no value.", f"Write --over {typed}=V1,V2.")
         listed[key] = list(dict.fromkeys(values))
-    if {"cluster.nodes", "cluster.devices"} <= set(listed):
+    if set(listed) >= _SIZES:
         raise PlannerError("bad_usage", "--over names both nodes and devices.", "Keep one of them.")
     if (count := prod(map(len, listed.values()))) > MAX_POINTS:
         message = f"The sweep has {count:,} points, over the limit of {MAX_POINTS:,}."

@@ -40,7 +40,7 @@ def test_an_estimate_is_set_against_a_fresh_search(cli, tmp_path):
     plan = planner.estimate("gpt2", "dgx-h100", layout={"zero": 3, "recompute": "full"}, **JOB)
     save_plan(plan, tmp_path / "plan.json")
     out = " ".join(cli("explain", tmp_path / "plan.json").out.split())
-    assert "faster, as this plan has" in out
+    assert "faster; the explained plan loses on" in out
     assert "over the recommended layout" in out
 
 
@@ -122,3 +122,13 @@ def test_the_timeline_is_a_schedule_of_the_whole_step(target, layout, wanted, mo
             feeder := passes.get((kind, chunk + (-1) ** (kind == "forward"), micro_batch))
         ):
             assert feeder.end_s <= each.start_s + 1e-9
+
+
+def test_fsdp_gathers_in_the_forward_pass_and_reduces_in_the_backward_one():
+    plan = planner.estimate("llama-3.1-8b", "dgx-h100", global_batch=16, target="torchtitan", layout={"zero": 2})
+    slices = activity_of(step_of(plan), 100).slices
+    passes = {each.start_s: each.kind for each in slices if each.stream == "compute"}
+    for each, kind in zip(plan.collectives, ("forward", "backward"), strict=True):
+        own = [piece for piece in slices if piece.stream == each.traffic]
+        assert {passes[piece.start_s] for piece in own} == {kind}
+        assert sum(piece.end_s - piece.start_s for piece in own) == pytest.approx(each.time_s, rel=0.05)

@@ -39,7 +39,7 @@ def test_each_point_is_what_recommend_gives(cli, monkeypatch, cores):
 )
 def test_shared_prices_change_no_plan(cli, monkeypatch, model, over):
     monkeypatch.setattr(workers, "usable_cores", lambda: 1)
-    job = (model, "--cluster", "dgx-h100", "--nodes", 2)
+    job = (model, "--cluster", "dgx-h100", "--set", "cluster.nodes=2")
     for point in cli("sweep", *job, "--over", over, "--json").json["points"]:
         plan = cli("recommend", *job, *(f"--set={key}={value}" for key, value in point["at"].items()), "--json").json
         assert [point[key] for key in FIGURES] == [plan[key] for key in FIGURES]
@@ -60,6 +60,11 @@ def test_layout_keys_are_pinned_and_clusters_need_no_flag(cli):
     points = cli("sweep", "gpt2", *JOB[3:], "--over", "cluster=dgx-a100,dgx-h100,zero=1,3", "--json").json["points"]
     assert [point["layout"]["zero"] for point in points] == [1, 3, 1, 3]
     assert points[2]["prediction"]["step_time_s"] < points[0]["prediction"]["step_time_s"]
+
+
+def test_a_swept_size_overrides_every_flag_for_it(cli):
+    flags = ("--set", "cluster.nodes=3,devices=4", "--nodes", 4, "--over", "nodes=1,2", "--json")
+    assert [point["devices"] for point in cli("sweep", *JOB, *flags).json["points"]] == [8, 16]
 
 
 def test_the_answers(cli):
