@@ -57,8 +57,8 @@ def gradients(weights, picks):
     images = IMAGES[picks]
     hidden, chances = forward(weights, images)
     out = (chances - np.eye(10, dtype=np.float32)[LABELS[picks]]) / picks.shape[1]
-    back = (out @ tensors(weights)[2].mT) * (hidden > 0)
-    parts = (images.mT @ back, back.sum(1), hidden.mT @ out, out.sum(1))
+    back = (out @ tensors(weights)[2].swapaxes(1, 2)) * (hidden > 0)
+    parts = (images.swapaxes(1, 2) @ back, back.sum(1), hidden.swapaxes(1, 2) @ out, out.sum(1))
     return np.concatenate([part.reshape(len(picks), -1) for part in parts], axis=1)
 
 
@@ -94,7 +94,7 @@ def powersgd(rows, rng, state):
     matrices = tensors(rows)[0]  # the other matrix is too small to halve
     right = state.get("right", rng.standard_normal((matrices.shape[2], POWERSGD_RANK), dtype=np.float32))
     left = np.linalg.qr((matrices @ right).mean(0))[0]
-    state["right"] = (matrices.mT @ left).mean(0)
+    state["right"] = (matrices.swapaxes(1, 2) @ left).mean(0)
     matrices[:] = left @ state["right"].T
     return rows
 
@@ -130,7 +130,7 @@ def adam(warmup_steps):
                 own_residual = rows - (sent := sign(rows, rng, None))
                 summed = sent.mean(0) + summed_residual
                 summed_residual = summed - (momentum := sign(summed[None], rng, None)[0])
-            # Signs cannot say zero, so weights that never had a gradient are masked, as DeepSpeed advised.
+            # Signs cannot say zero, so weights that never had a gradient are masked.
             yield (weights := weights - rate * (deviation > 0) * momentum / (1 - 0.9**step) / (deviation + 1e-8))
 
     return train

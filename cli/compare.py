@@ -21,6 +21,7 @@ def command(
     global_batch: options.GlobalBatch = None,
     batch_tokens: options.BatchTokens = None,
     precision: options.Precision = None,
+    target: options.Target = None,
     set_: options.Set = None,
     fix: options.Fix = None,
     servers: Annotated[
@@ -41,7 +42,7 @@ def command(
 
     inputs = flags.inputs_from(
         model, cluster, set_, fix, nodes=nodes, devices_per_node=devices_per_node, hosts=hosts, seq_len=seq_len,
-        global_batch=global_batch, batch_tokens=batch_tokens, precision=precision,
+        global_batch=global_batch, batch_tokens=batch_tokens, precision=precision, target=target,
     )  # fmt: skip
     comparison = compare(inputs, servers, None if jitter is None else jitter / 100)
     if as_json:

@@ -26,7 +26,6 @@ POWERSGD_MOVED_BYTES = 44  # per element
 ORTHOGONALISATION_S = 0.68e-3
 # Kept per parameter: an fp32 residual, or for DiLoCo the last common weights and the outer momentum.
 STATE_BYTES = {"sign": 4, "1bit-adam": 4, "top-k": 4, "random-k": 4, "powersgd": 4, "diloco": 8}
-ZEROPP_WEIGHT_BYTES, ZEROPP_GRADIENT_BYTES = 1, 0.5  # per element
 
 
 class Bucket(NamedTuple):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from planner.cost.compression import ZEROPP_GRADIENT_BYTES, ZEROPP_WEIGHT_BYTES
+from planner.cost import zeropp
 from planner.cost.pricing import Pricing
 from planner.cost.sites import Call, Group, Site, algorithm_for
 from planner.cost.state import gathers_each_pass, gradient_bytes, reduces_each_pass
@@ -91,19 +91,20 @@ def _calls(
     """Per micro-batch: the gather for the forward pass, that for the backward pass, and the gradients' reduction."""
     gather, regather, reduce = [], [], []
     software = pricing.software
+    if layout.compression == "zero++":
+        elements, (shards, _, local) = sum(each.trained for each in pricing.parameters(unit, layout)), site.dense
+        again = zeropp.gathers(layout, local if layout.local_weights else shards, elements) * reshard
+        return zeropp.gathers(layout, shards, elements), again, zeropp.reductions(pricing, unit, layout, shards)
     if reduces_each_pass(software, layout):
-        # ZeRO++'s two all-to-alls, within and then between the nodes, load the links as a reduce-scatter does.
-        quantised = layout.compression == "zero++"
-        reduced_bytes = ZEROPP_GRADIENT_BYTES if quantised else gradient_bytes(software, pricing.job, layout)
+        reduced_bytes = gradient_bytes(software, pricing.job, layout)
         for counts, sharing in zip(pricing.parameters(unit, layout), (site.dense, site.routed), strict=True):
             whole_bytes = counts.trained * pricing.element_bytes + counts.frozen_bytes
             whole_bytes -= counts.fp8 if counts.trained else 0  # fp8 weights are cast before they are gathered
             if whole_bytes and gathers_each_pass(software, layout):
-                sent_bytes = whole_bytes * (ZEROPP_WEIGHT_BYTES / pricing.element_bytes if quantised else 1)
-                gather.append(Call("weights", "all_gather", sharing.shards, sent_bytes, layout.all_gather))
+                gather.append(Call("weights", "all_gather", sharing.shards, whole_bytes, layout.all_gather))
                 if reshard:
                     group = sharing.local if layout.local_weights else sharing.shards
-                    regather.append(Call("weights", "all_gather", group, sent_bytes, layout.all_gather))
+                    regather.append(Call("weights", "all_gather", group, whole_bytes, layout.all_gather))
             if counts.trained:
                 size_bytes = counts.trained * reduced_bytes
                 reduce.append(shards_reduction(pricing, layout, sharing.shards, size_bytes))

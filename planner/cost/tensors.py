@@ -39,12 +39,12 @@ def _of_unit(pricing: Pricing, unit: Unit) -> Iterator[Tensor]:
     work = [op.rows.at(pricing.seq_len) * op.width_in * op.width_out * (op.kind in ("matmul", "conv")) for op in ops]
     total, done = sum(work) or 1, 0.0
     for op, own in zip(ops, work, strict=True):
-        for rows, columns in _shapes(op, unit, pricing.job.adapter_rank):
+        for rows, columns in shapes_of(op, unit, pricing.job.adapter_rank):
             yield Tensor(rows * columns, low_rank_values(rows, columns), 0, done / total)
         done += own
 
 
-def _shapes(op: Op, unit: Unit, adapter_rank: int) -> list[tuple[float, float]]:
+def shapes_of(op: Op, unit: Unit, adapter_rank: int) -> list[tuple[float, float]]:
     """Each part has a matrix, and a bias if there are parameters left. A layer's experts are stacked in one."""
     if unit.training == "adapted" and adapter_parameters(op, adapter_rank):
         return [(adapter_rank, op.width_in), (op.width_out / op.parts, adapter_rank)] * op.parts

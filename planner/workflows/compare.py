@@ -122,7 +122,9 @@ def _step(pricing: Pricing, layout: Layout) -> Step:
 
 def replicas_of(inputs: Inputs, servers: int | None = None, jitter: float | None = None) -> Replicas:
     """The largest micro-batch that fits, with recomputation only if none does without; failing that, under ZeRO-3."""
-    cluster, fix = inputs.cluster, inputs.job.fix
+    cluster, saved = inputs.cluster, inputs.plan.job.fix if inputs.plan else {}
+    implied = vars(Layout(dp=cluster.devices))  # a pin that says so, or that came with a plan, asks for nothing
+    fix = {k: v for k, v in inputs.job.fix.items() if v != saved.get(k) and (k in PINNABLE or v != implied[k])}
     if cluster.devices == 1:
         raise PlannerError("bad_usage", "One device has nobody to exchange gradients with.", "Use two or more.")
     for key, value in fix.items():
@@ -158,6 +160,7 @@ def compare(inputs: Inputs, servers: int | None = None, jitter: float | None = N
     pricing, layout, wires = replicas.step.pricing, replicas.step.layout, replicas.wires
     methods = [each for each in METHODS if wires.span.nodes > 1 or "local_weights" not in (each.keys or {})]
     across_sites = any(tier.name == "site" for tier in wires.span.tiers)
+    methods = [each for each in methods if each.name != "zero++" or inputs.job.adapter == "none"]
     link = "wan_gbps" if across_sites else "nic_gbps" if wires.span.crosses_network else None
     elsewhere = [_at_speed(replicas, link, gbps) for gbps in SPEEDS_GBPS] if link else []
     times_s = {method.name: [other.outcome(method).step_time_s for other in elsewhere] for method in methods}
@@ -206,7 +209,7 @@ def _ranked(inputs: Inputs, setup: Setup, method: Method, times_s: dict[str, lis
     keys = _keys(replicas, method, outcome)
     case = Case(inputs.model, inputs.cluster, inputs.job, setup.layout(keys or {}))
     names = [] if keys is None else ["accelerate", "pytorch"] if method.exchange else ["deepspeed"]
-    targets = [name for name in names if not objections(TARGETS[name], case)]
+    targets = [name for name in names if inputs.job.target in ("any", name) and not objections(TARGETS[name], case)]
     pays, threshold_gbps = _pays(times_s[method.name], times_s[method.against] if method.against else [])
     lossy = LOSSY.get(method.name)
     return Ranked(

@@ -88,5 +88,6 @@ def test_zeropp_sends_what_its_authors_say(cli):
     )
     for fix, laps in (("zero=3", 3), ("zero=3,local_weights=true,compression=zero++", 0.75)):
         plan = cli(*job, "--fix", fix, "--allow", "zero++", "--json").json
-        sent_bytes = sum(each["bytes"] * each["calls"] for each in plan["collectives"] if each["ranks"] == 16)
+        groups = {16: 1, 2: 8, 8: 0}  # by their size, those that leave a node
+        sent_bytes = sum(each["bytes"] * each["calls"] * groups[each["ranks"]] for each in plan["collectives"])
         assert sent_bytes == pytest.approx(laps * 2 * plan["model"]["parameters"], rel=0.01)

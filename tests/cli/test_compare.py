@@ -92,6 +92,12 @@ def test_only_asp_escapes_a_device_that_is_always_slow(compare):
     assert all(each["scaling_efficiency"] <= 1 for each in methods.values())
 
 
+def test_a_saved_plan_gives_its_inputs_and_not_its_layout(cli, compare, tmp_path):
+    cli("estimate", "gpt2", "--cluster", "dgx-h100", "--nodes", 1, "--fix", "tp=2", "-o", tmp_path / "plan.json")
+    whole, methods = compare(tmp_path / "plan.json", "--fix", "dp=8,zero=0", "--target", "accelerate")
+    assert (whole["devices"], methods["ddp"]["targets"], methods["mg-wfbp"]["targets"]) == (8, ["accelerate"], [])
+
+
 def test_a_model_that_only_fits_sharded(cli):
     text = cli("compare", "llama-3.1-8b", "--cluster", "dgx-h100", "--nodes", 2, "--set", "adapter=none").out
     rows = {line.split()[0]: line for line in text.splitlines() if line.startswith("  ")}

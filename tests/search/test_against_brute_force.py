@@ -1,6 +1,7 @@
 """The solver and the bounds, against trying everything on small seeded instances."""
 
 import random
+from dataclasses import replace
 from functools import cache
 from math import inf
 
@@ -12,6 +13,7 @@ from planner.cost.step import price
 from planner.model.config import model_from_config
 from planner.plan.job import Job
 from planner.plan.layout import Layout
+from planner.plan.lossy import LOSSY
 from planner.plan.split import implied_assignment
 from planner.search.search import EXACT, Goal, Searcher, handicap
 from planner.search.surrogate import Surrogate
@@ -113,9 +115,12 @@ def leaves(nodes, bound_s=0):
             yield node, bound_s
 
 
-@pytest.mark.parametrize("seed", range(2000, 2040))
+@pytest.mark.parametrize("seed", range(2000, 2060))
 def test_no_bound_exceeds_the_price(seed):
     inputs, target, rng = instance(seed, most_blocks=12, devices=(4, 8))
+    if seed >= 2040:  # the lossy methods, which most trainers have only without tp, cp and pp
+        keys = {"allow": list(LOSSY), "fix": {"tp": 1, "cp": 1, "pp": 1, "offload": "none"}, "global_batch": 16}
+        inputs = replace(inputs, job=inputs.job.model_copy(update=keys))
     searcher = searcher_for(inputs, target)
     margin, checked = rng.uniform(0, 0.7), 0
     every = list(leaves(Tree(searcher.known, margin, uniform=False).roots()))
