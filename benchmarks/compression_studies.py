@@ -72,7 +72,7 @@ def ranking(rates):
 
 
 def zeropp_gain(row, overlap):
-    """Only the 18B model's shape is published. The others get GPT-3's ratio of width to depth, in widths that divide."""
+    """Only the 18B model's shape is published. The others get GPT-3's proportions, in widths that divide."""
     parameters = row["parameters_billion"] * 1e9
     width = 6144 if parameters < 20e9 else round((parameters * 128 / 12) ** (1 / 3) / 768) * 768
     config = {"model_type": "gpt2", "n_embd": width, "n_layer": round(parameters / 12 / width**2), "n_head": 32}
