@@ -52,7 +52,8 @@ def timeline_of(step: Step, ranks: Sequence[int]) -> Timeline:
     pitch = tall + LANE * len(lanes) + ROW_GAP
     tops = {rank: row * pitch for row, rank in enumerate(ranks)}
     left, width = _fold(activity)
-    spans, passes = defaultdict(list), []
+    spans: dict[tuple[int, bool, str], list[tuple[float, float]]] = defaultdict(list)
+    passes = []
     for each in slices:
         pieces = list(_placed(each, activity))
         spans[each.rank, each.stream == COMPUTE, each.kind] += pieces

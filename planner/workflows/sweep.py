@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from math import prod
@@ -17,6 +19,7 @@ from planner.model.graph import Model
 from planner.plan.document import Plan
 from planner.plan.job import Job
 from planner.plan.keys import LAYOUT_KEYS, count_of, pinned
+from planner.workflows.budget import budget_of
 from planner.workflows.inputs import COUNTS, Inputs, Settings, gather_inputs, model_or_plan, split_key
 from planner.workflows.replan import Replanner
 from planner.workflows.sweep_answers import Point, Sweep, answered
@@ -24,6 +27,13 @@ from planner.workflows.workers import run_all
 
 MAX_POINTS = 1000
 _SIZES = {"cluster.nodes", "cluster.devices"}  # either one decides the other
+_BUDGET_KEYS = (
+    "job.tokens",
+    "job.checkpoint_s",
+    "job.restart_s",
+    ".price_per_device_hour",
+    ".failures_per_device_year",
+)
 _DEADLINE = re.compile(r"(\d{1,9}(?:\.\d*)?|\.\d+)\s*(h|hours?|d|days?|w|weeks?|)", re.IGNORECASE)
 _DAYS = {"h": 1 / 24, "d": 1, "": 1, "w": 7}
 
@@ -55,8 +65,7 @@ def sweep(
         raise next(each for each in jobs if isinstance(each, PlannerError))
     if deadline_days and not legal[0].job.tokens:
         raise PlannerError("bad_usage", "--deadline needs the length of the run.", "Add --tokens, as in --tokens 2T.")
-    replanner = Replanner()
-    points = run_all([partial(_point, replanner, at, job) for at, job in zip(places, jobs, strict=True)], report)
+    points = _planned(places, jobs, report)
     return answered(legal[0].model.name, keys, points, deadline_days)
 
 
@@ -129,15 +138,40 @@ def _inputs(
         return error
 
 
-def _point(replanner: Replanner, at: dict[str, Any], inputs: Inputs | PlannerError) -> Point:
-    if isinstance(inputs, PlannerError):
-        return Point(at=at, status="illegal", reason=str(inputs))
-    cluster, plan = inputs.cluster, replanner.plan(inputs)
+def _planned(
+    places: list[dict[str, Any]], jobs: list[Inputs | PlannerError], report: Callable[[float], None]
+) -> list[Point]:
+    points, searches = {}, defaultdict(list)
+    for at, job in zip(places, jobs, strict=True):
+        if isinstance(job, PlannerError):
+            points[tuple(at.values())] = Point(at=at, status="illegal", reason=str(job))
+        else:
+            searches[tuple(value for key, value in at.items() if not key.endswith(_BUDGET_KEYS))].append((at, job))
+    replanner = Replanner()
+    for found in run_all([partial(_points, replanner, alike) for alike in searches.values()], report):
+        points |= {tuple(point.at.values()): point for point in found}
+    return [points[tuple(at.values())] for at in places]
+
+
+def _points(replanner: Replanner, alike: Sequence[tuple[dict[str, Any], Inputs]]) -> list[Point]:
+    """One search serves points that differ only in what the run's days and cost are worked out from."""
+    first = alike[0][1]
+    plan = replanner.plan(replace(first, job=first.job.model_copy(update={"tokens": None})))
+    return [_point(at, inputs, plan) for at, inputs in alike]
+
+
+def _point(at: dict[str, Any], inputs: Inputs, plan: Plan | PlannerError) -> Point:
+    cluster, job = inputs.cluster, inputs.job
     size: dict[str, Any] = {"nodes": cluster.nodes, "devices": cluster.devices, "global_batch": inputs.global_batch}
-    if isinstance(plan, Plan):
-        found = {key: getattr(plan, key) for key in ("trainer", "layout", "prediction", "budget", "lossy")}
-        assumed = ", ".join(f"job.{key}={getattr(plan.job, key)}" for key in inputs.assumed if key != "global_batch")
-        return Point(at=at, status="fits", **size, **found, notes=[f"Assumed {assumed}."] * bool(assumed) + plan.notes)
-    if plan.code == "nothing_fits":
-        return Point(at=at, status="nothing_fits", reason=plan.message, **size)
-    return Point(at=at, status="illegal", reason=str(plan), **size)
+    if isinstance(plan, PlannerError):
+        if plan.code == "nothing_fits":
+            return Point(at=at, status="nothing_fits", reason=plan.message, **size)
+        return Point(at=at, status="illegal", reason=str(plan), **size)
+    try:
+        budget = budget_of(job, cluster, plan.prediction)
+    except PlannerError as error:
+        return _point(at, inputs, error)
+    found = {key: getattr(plan, key) for key in ("trainer", "layout", "prediction", "lossy")}
+    assumed = ", ".join(f"job.{key}={getattr(job, key)}" for key in inputs.assumed if key != "global_batch")
+    notes = [f"Assumed {assumed}."] * bool(assumed) + plan.notes
+    return Point(at=at, status="fits", **size, **found, budget=budget, notes=notes)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from planner.workflows import workers
+from planner.workflows.replan import Replanner
 from planner.workflows.sweep import days_of
 
 JOB = ("gpt2", "--cluster", "dgx-h100", "--global-batch", 64, "--target", "deepspeed", "--fix", "pp=1,tp=1")
@@ -65,6 +66,17 @@ def test_layout_keys_are_pinned_and_clusters_need_no_flag(cli):
 def test_a_swept_size_overrides_every_flag_for_it(cli):
     flags = ("--set", "cluster.nodes=3,devices=4", "--nodes", 4, "--over", "nodes=1,2", "--json")
     assert [point["devices"] for point in cli("sweep", *JOB, *flags).json["points"]] == [8, 16]
+
+
+def test_prices_and_lengths_share_one_search(cli, monkeypatch):
+    searched, plan = [], Replanner.plan
+    monkeypatch.setattr(Replanner, "plan", lambda self, inputs: searched.append(inputs) or plan(self, inputs))
+    points = cli("sweep", *JOB, "--over", "tokens=1B,9B", "--over", "price_per_device_hour=1,3", "--json").json[
+        "points"
+    ]
+    assert len(searched) == 1
+    last = cli("recommend", *JOB, "--tokens", "9B", "--set", "price_per_device_hour=3", "--json").json
+    assert points[3]["budget"] == last["budget"] != points[2]["budget"]
 
 
 def test_the_answers(cli):
