@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import gc
 import json
 import os
@@ -20,6 +21,8 @@ COMMANDS = (
     "recommend", "estimate", "check", "export", "explain", "profile", "collectives", "cluster", "calibrate",
     "compare", "sweep", "colocate", "verify", "list",
 )  # fmt: skip
+
+_BAD_PATH = (errno.EACCES, errno.ENAMETOOLONG, errno.ELOOP)  # even asking whether such a file exists fails
 
 app = typer.Typer(rich_markup_mode=None, pretty_exceptions_enable=False)
 
@@ -66,6 +69,8 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(0)
     except Exception as error:
+        if isinstance(error, OSError) and error.filename and error.errno in _BAD_PATH:
+            _fail("unreadable_file", f"Cannot use {error.filename}: {error.strerror}.", "Check the path.", BAD_INPUT)
         if getattr(error, "exit_code", None) == BAD_INPUT:  # typer's usage errors, whose class is private
             _fail("bad_usage", error.format_message(), "Add --help to see the options.", BAD_INPUT)  # type: ignore[attr-defined]
         if os.environ.get("PLANNER_TRACEBACK"):

@@ -26,13 +26,14 @@ def command(
     """Fit a cluster file to your own measurements."""
     from planner.cluster.load import load_cluster
     from planner.cluster.save import save_cluster
-    from planner.files import to_json
+    from planner.files import check_outputs, to_json
     from planner.report import text
     from planner.report.calibrate import calibration_document, show_calibration
     from planner.workflows.calibrate import calibrate, read_measurements
 
     if not cluster:
         raise PlannerError("missing_cluster", "No cluster was given.", "Add the one that was measured, with --cluster.")
+    check_outputs([output], files)
     hardware = load_cluster(cluster, **cluster_settings(settings, nodes, devices_per_node))
     result = calibrate(hardware, read_measurements(files, hardware))
     if output:

@@ -65,11 +65,12 @@ def import_files(
     """Build a cluster file from what your own tools print."""
     from planner.cluster.load import assumptions
     from planner.cluster.save import save_cluster
-    from planner.files import to_json
+    from planner.files import check_outputs, to_json
     from planner.report import text
     from planner.report.cluster import show_cluster, show_evidence
     from planner.workflows.cluster_import import import_cluster, read_evidence
 
+    check_outputs([output], files)
     found = read_evidence(files)
     name = output.stem if output else "imported"
     cluster = import_cluster(found, name, cluster_settings(settings, nodes, devices_per_node))

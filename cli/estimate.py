@@ -46,6 +46,7 @@ def command(
             raise PlannerError("bad_usage", "--runs takes its inputs from the file.", "Keep only --cluster and --json.")
         _price_runs(runs, cluster, as_json)
         return
+    flags.guard_output(output, model, cluster, from_)
     if from_:
         _price_job(from_, model, cluster, flags.settings_from(set_, fix, **named), output, as_json)
         return
@@ -70,9 +71,12 @@ def _price_runs(path: Path, cluster: str | None, as_json: bool) -> None:
     from planner.cluster.load import load_cluster
     from planner.files import to_json
     from planner.report.runs import show_runs
-    from planner.workflows.runs import answer_to, read_rows
+    from planner.report.text import warn
+    from planner.workflows.runs import answer_to, doubts, read_rows
 
     rows, hardware = read_rows(path), load_cluster(cluster) if cluster else None
+    for doubt, name in {doubt: row["id"] for row in reversed(rows) for doubt in doubts(row)}.items():
+        warn(f"{path}, {name}: {doubt}")  # once, at the first row that has it
     answers = [answer_to(row, hardware) for row in rows]
     if as_json:
         print(to_json(answers), end="")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -32,17 +33,34 @@ def settings_from(set_: list[str] | None, fix: list[str] | None, **named: Any) -
     """The named flags are short forms of --set, under the names of their keys."""
     if allow := named.pop("allow", None):
         named["allow"] = ",".join(allow)
-    return (
-        pairs("--set", set_)
-        | {key: value for key, value in named.items() if value is not None}
-        | {"fix": pairs("--fix", fix)}
-    )
+    inputs = pairs("--set", set_)
+    if whole := [key for key in inputs if key.lower().removeprefix("job.") == "fix"]:
+        raise PlannerError("bad_value", f"--set {whole[0]} names no layout key.", "Pin each with --fix KEY=VALUE.")
+    return inputs | {key: value for key, value in named.items() if value is not None} | {"fix": pairs("--fix", fix)}
 
 
 def inputs_from(model: str, cluster: str | None, set_: list[str] | None, fix: list[str] | None, **named: Any) -> Inputs:
     from planner.workflows.inputs import gather_inputs
 
     return gather_inputs(model, cluster, settings_from(set_, fix, **named))
+
+
+def guard_output(output: Path | None, model: str | None, *others: str | Path | None) -> None:
+    """Before the work: a plan may replace the plan that it started from, and no other input."""
+    from planner.workflows.inputs import saved_plan
+
+    if output:
+        guard_json_output(output, None if model and saved_plan(model) else model, *others)
+
+
+def guard_json_output(output: Path, model: str | None, *others: str | Path | None) -> None:
+    from planner.files import check_outputs
+
+    models = [model, model.rpartition(":")[0], Path(model, "config.json")] if model else []
+    check_outputs([output], [Path(name) for name in (*models, *others) if name and os.path.isfile(name)])  # noqa: PTH113
+    if output.suffix.lower() in (".toml", ".yaml", ".yml"):
+        message = f"It is saved as JSON, which could not be read back from {output}."
+        raise PlannerError("bad_usage", message, f"Use -o {output.with_suffix('.json')}.")
 
 
 def emit(plan: Plan, output: Path | None, as_json: bool) -> None:

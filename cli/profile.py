@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from . import options
+from . import flags, options
 
 
 def command(
@@ -24,6 +24,8 @@ def command(
     from planner.report.profile import show
     from planner.workflows.profile import profile
 
+    if output:
+        flags.guard_json_output(output, model)
     length = None if seq_len is None else count_of(seq_len, "--seq-len", 1024)
     with text.progress("Measuring layers" if measure else "Reading the model") as progress:
         profiled = profile(model, seq_len=length, from_code=from_code, measure=measure, progress=progress)

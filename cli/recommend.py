@@ -32,6 +32,7 @@ def command(
     from planner.report.text import progress
     from planner.workflows.recommend import recommend_plan
 
+    flags.guard_output(output, model, cluster)
     inputs = flags.inputs_from(
         model, cluster, set_, fix, nodes=nodes, devices_per_node=devices_per_node, hosts=hosts, seq_len=seq_len,
         global_batch=global_batch, batch_tokens=batch_tokens, precision=precision, target=target, allow=allow,

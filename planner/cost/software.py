@@ -88,10 +88,14 @@ def software_named(name: str) -> Software:
     return Software(name, **keys)  # type: ignore[arg-type]
 
 
+def known_frameworks() -> set[str]:
+    return {framework for name in _profiles() for framework in software_named(name).frameworks}
+
+
 def software_for(framework: str, year: int) -> Software:
     """The profile that describes a recorded run's code."""
     for software in map(software_named, sorted(_profiles())):
-        first, last = software.frameworks.get(framework.lower(), (1, 0))
+        first, last = software.frameworks.get(framework.strip().lower(), (1, 0))
         if first <= year <= last:
             return software
     return software_named(GENERIC)

@@ -44,7 +44,11 @@ _HEADS_OF = {
 
 def model_from_config(config: Mapping[str, Any], name: str, where: str) -> Model:
     """`where` names the config's origin in messages."""
-    keys = Keys(config, where)
+    return _model(Keys(config, where), name)
+
+
+def _model(keys: Keys, name: str) -> Model:
+    config = keys.config
     if _family(keys) == "resnet":
         layers = resnet_layers(keys, _labels(keys) if _head(keys, "image") == "image" else 0)
         keys.refuse_misspellings()
@@ -69,6 +73,13 @@ def read_architecture(keys: Keys) -> Architecture:
         shape = replace(shape, labels=2 if head == "span" else _labels(keys))
     keys.refuse_misspellings()
     return replace(shape, head=head, decoder_layers=0 if head == "encoder" else shape.decoder_layers)
+
+
+def defaulted_keys(config: Mapping[str, Any]) -> list[str]:
+    """The keys that the config leaves to its family's defaults."""
+    keys = Keys(config, "the config")
+    _model(keys, "")
+    return keys.absent
 
 
 def essential(config: Mapping[str, Any]) -> dict[str, Any]:

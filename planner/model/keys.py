@@ -21,7 +21,7 @@ class Keys:
     def __init__(self, config: Mapping[str, Any], where: str) -> None:
         self.config, self.where = config, where
         self.asked: list[list[str]] = []
-        self._absent: list[str] = []
+        self.absent: list[str] = []
         self._parts: list[Keys] = []
 
     def refuse(self, problem: str, remedy: str) -> NoReturn:
@@ -33,7 +33,7 @@ class Keys:
         for name in spellings:
             if name in self.config:
                 return name, self.config[name]
-        self._absent += spellings
+        self.absent += spellings
         return spellings[0], default
 
     def optional(self, names: str, default: int | None = None, least: int = 1) -> int | None:
@@ -114,7 +114,7 @@ class Keys:
         read = {name for spellings in self.asked for name in spellings}
         for name in self.config:
             if name not in read and (
-                meant := get_close_matches(str(name).strip().lower(), self._absent, 1, MISSPELT_SIMILARITY)
+                meant := get_close_matches(str(name).strip().lower(), self.absent, 1, MISSPELT_SIMILARITY)
             ):
                 raise PlannerError("unknown_key", f"{self.where}: unknown key '{name}'.", f"Did you mean '{meant[0]}'?")
         for part in self._parts:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any, Literal
 
 from pydantic import Field, model_validator
@@ -47,7 +48,8 @@ class Job(Record):
             return data
         data = {key: value.strip().lower() if isinstance(value, str) else value for key, value in data.items()}
         if isinstance(margin := data.get("memory_margin"), str) and margin.endswith("%"):
-            data["memory_margin"] = float(margin[:-1]) / 100
+            with suppress(ValueError):  # the field then refuses it by name
+                data["memory_margin"] = float(margin[:-1]) / 100
         if isinstance(allow := data.get("allow"), str):
             data["allow"] = [name.strip() for name in allow.split(",") if name.strip()]
         return data

@@ -9,6 +9,12 @@ Recompute = Literal["none", "selective", "full"]
 Schedule = Literal["gpipe", "1f1b", "interleaved", "zero-bubble"]
 DEFAULT_RANK_ORDER = "tp-cp-dp-pp"
 RANK_ORDERS = (DEFAULT_RANK_ORDER, "tp-cp-pp-dp")
+# The algorithms that NCCL_ALGO can force for each operation.
+FORCEABLE = {
+    "all_reduce": ("ring", "tree", "nvls", "nvls-tree"),
+    "all_gather": ("ring", "pat", "nvls"),
+    "reduce_scatter": ("ring", "pat", "nvls"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)

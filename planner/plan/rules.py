@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from math import gcd
 
 from planner.model.graph import Model
-from planner.plan.layout import DEFAULT_RANK_ORDER, RANK_ORDERS, Layout
+from planner.plan.layout import DEFAULT_RANK_ORDER, FORCEABLE, RANK_ORDERS, Layout
 from planner.plan.lossy import LOSSY, PERIODIC
 
 COUNTS = ("dp", "tp", "pp", "cp", "ep", "etp", "virtual_stages", "micro_batch", "shard_size", "sync_period")
@@ -27,6 +27,10 @@ def value_objection(key: str, value: object) -> str | None:
             return f"zero is {value}. Use 0, 1, 2 or 3."
     if key == "rank_order" and value not in RANK_ORDERS:
         return f"rank_order is '{value}'. Use {' or '.join(RANK_ORDERS)}."
+    if key in FORCEABLE and value not in ("default", *FORCEABLE[key]):
+        return (
+            f"{key} is {value!r:.60}, which NCCL has no setting for. Use one of default, {', '.join(FORCEABLE[key])}."
+        )
     if key == "split" and not re.fullmatch(r"(\d{1,5}(/\d{1,5})*)?", str(value)):
         return f"split is '{value}'. Write the blocks of each chunk, as in 9/10/10/11."
     if key == "buckets" and value and not re.fullmatch(rf"{_SIZE}(/{_SIZE})*", str(value)):

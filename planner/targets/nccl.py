@@ -2,36 +2,27 @@
 
 from __future__ import annotations
 
+from planner.plan.layout import FORCEABLE
 from planner.targets.target import Case
 
-# The algorithms that NCCL_ALGO can force for each operation. Its own names have no hyphens or underscores.
-ALGORITHMS = {
-    "all_reduce": ("ring", "tree", "nvls", "nvls-tree"),
-    "all_gather": ("ring", "pat", "nvls"),
-    "reduce_scatter": ("ring", "pat", "nvls"),
-}
 # NCCL_ALGO binds every group of the process, and a call that no listed algorithm suits fails. Only these suit all.
 UNIVERSAL = ("ring", "tree")
 
 
 def _nccl_name(name: str) -> str:
+    """NCCL's own names have no hyphens or underscores."""
     return name.replace("-", "").replace("_", "")
 
 
 def _forced(case: Case) -> dict[str, str]:
-    choices = {op: getattr(case.layout, op) for op in ALGORITHMS}
+    choices = {op: getattr(case.layout, op) for op in FORCEABLE}
     return {op: choice for op, choice in choices.items() if choice != "default"}
 
 
 def objections(case: Case) -> list[str]:
-    found = [
-        f"NCCL has no setting for {op}={algorithm}. Use {op}=default or ring."
-        for op, algorithm in _forced(case).items()
-        if algorithm not in ALGORITHMS[op]
-    ]
     if case.layout.in_network != "none" and not case.cluster.in_network_groups:
-        found.append("The cluster's switches do not reduce (in_network_groups is 0). Use in_network=none.")
-    return found
+        return ["The cluster's switches do not reduce (in_network_groups is 0). Use in_network=none."]
+    return []
 
 
 def environment(case: Case) -> dict[str, str | None]:
@@ -61,7 +52,7 @@ def forced_by(setting: str) -> dict[str, str]:
     forced = {}
     for part in setting.lower().split(";"):
         scope, _, names = part.strip().rpartition(":")
-        for op, algorithms in ALGORITHMS.items():
+        for op, algorithms in FORCEABLE.items():
             for algorithm in algorithms:
                 if scope in ("", _nccl_name(op)) and names.removesuffix(",ring") == _nccl_name(algorithm):
                     forced[op] = algorithm

@@ -14,8 +14,10 @@ from planner.plan.document import Advice
 from planner.plan.rules import nearest_batches
 from planner.search.search import ROUGH, Goal
 from planner.workflows.contest import Contest
+from planner.workflows.plans import prediction_of
 
 CLEARLY = 0.05  # more samples per second
+STARVED_MFU = 0.05
 MOST_GROUPS = 4  # of nodes, that are each tried left out
 
 
@@ -30,7 +32,7 @@ def advice_for(contest: Contest, step: Step | None) -> list[Advice]:
     """The best change of each kind, the fastest first. Without a `step` to beat, whatever fits."""
     rate = contest.inputs.global_batch / step.time_s if step else 0
     found = []
-    for changes in (_fewer_nodes(contest), _other_batches(contest), _without_groups(contest)):
+    for changes in (_fewer_nodes(contest, step), _other_batches(contest), _without_groups(contest)):
         best, wanted = None, rate * (1 + CLEARLY)
         for change in changes:
             goal = Goal(contest.margin, ROUGH, change.global_batch / wanted if wanted else inf)
@@ -48,13 +50,16 @@ def _is_awkward(contest: Contest) -> bool:
     return bool(left & (left - 1))
 
 
-def _fewer_nodes(contest: Contest) -> Iterator[Change]:
+def _fewer_nodes(contest: Contest, step: Step | None) -> Iterator[Change]:
+    """Rounder counts; and if a small batch starves the devices, as many as can each take a share of it."""
     cluster, batch = contest.inputs.cluster, contest.inputs.global_batch
-    if not _is_awkward(contest) or cluster.hosts:
-        return
     key, count = ("nodes", cluster.nodes) if cluster.nodes > 1 else ("devices_per_node", cluster.devices_per_node)
-    rounder = {odd << ((count - 1) // odd).bit_length() - 1 for odd in (1, 3, 5) if count > odd}
-    for fewer in sorted(rounder, reverse=True):
+    counts = set()
+    if _is_awkward(contest):
+        counts = {odd << ((count - 1) // odd).bit_length() - 1 for odd in (1, 3, 5) if count > odd}
+    if step and batch % cluster.devices and prediction_of(step).mfu < STARVED_MFU:
+        counts |= {max(1, gcd(cluster.devices, batch) * count // cluster.devices)} - {count}
+    for fewer in () if cluster.hosts else sorted(counts, reverse=True):
         try:
             smaller = changed(cluster, **{key: fewer})
         except PlannerError:

@@ -18,7 +18,6 @@ from planner.cluster.slurm import read_switches
 from planner.cluster.spec import Calibration, Cluster
 from planner.cost.collectives import bus_factor
 from planner.cost.placement import Span, calibrated
-from planner.cost.software import GENERIC
 from planner.errors import PlannerError
 from planner.files import Record, read_text, validate
 from planner.workflows.calibrate_fit import fit_scales
@@ -26,7 +25,7 @@ from planner.workflows.cluster_import import sweep_of
 from planner.workflows.collective_runs import Sweep, predict_us, read_sweep, spread_span
 from planner.workflows.plans import prediction_of
 from planner.workflows.rows import read_rows
-from planner.workflows.runs import Run, run_of
+from planner.workflows.runs import Run, doubts, run_of
 
 # How far a cluster's scale usually lies from the model's, and a measurement from a calibrated model: in logarithms.
 LINK_SPREADS = {
@@ -165,8 +164,7 @@ def _add_row(found: Measurements, where: str, cluster: Cluster, row: Mapping[str
     device = row["cluster"].get("device") if isinstance(row.get("cluster"), dict) else None
     if isinstance(device, str) and _family(device.lower()) not in _families(cluster):
         found.warnings.append(f"{where}: the run was on {device}, not {cluster.device.name}.")
-    if run.software.name == GENERIC and (framework := row["job"].get("framework")):
-        found.warnings.append(f"{where}: '{framework!s:.40}' is not a known framework, so generic code is assumed.")
+    found.warnings.extend(f"{where}: {doubt}" for doubt in doubts(row))
     memory_gib = measured.peak_memory_gib if measured.memory_kind == "device" else None
     return found.runs.append(TimedRun(where, run, measured.step_time_s, memory_gib))
 

@@ -189,6 +189,8 @@ def _carried_over(inputs: Inputs, saved: Plan) -> dict[str, Any]:
     if moved & {"tp", "pp", "cp"} or not _same_ranks(inputs, saved):
         keys.pop("dp", None)
         moved.add("dp")
+    if inputs.model.blocks != sum(layer.role == "block" for stage in saved.stages for layer in stage.layers):
+        keys.pop("split", None)
     if saved.search and (moved or inputs.job.target != saved.job.target):  # they were tuned for that one layout
         keys = {
             key: value for key, value in keys.items() if key not in {"bucket_mib", "buckets"} - saved.job.fix.keys()

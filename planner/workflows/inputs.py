@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from math import log2
@@ -13,7 +14,7 @@ from planner.cluster.load import changed, load_cluster
 from planner.cluster.spec import Cluster
 from planner.errors import PlannerError, suggest
 from planner.files import read_document, validate
-from planner.model.config import model_from_config
+from planner.model.config import defaulted_keys, model_from_config
 from planner.model.graph import Model
 from planner.model.record import model_of
 from planner.plan.document import Plan
@@ -57,7 +58,7 @@ def inputs_of(plan: Plan) -> Inputs:
 
 
 def gather_inputs(model: str | Path | Model | Plan, cluster: str | Path | Cluster | None, settings: Settings) -> Inputs:
-    model = _saved_plan(model) or model if isinstance(model, str | Path) else model
+    model = saved_plan(model) or model if isinstance(model, str | Path) else model
     if isinstance(model, Plan):
         return with_settings(inputs_of(model), {"cluster": cluster, **settings})
     if cluster is None:
@@ -68,12 +69,16 @@ def gather_inputs(model: str | Path | Model | Plan, cluster: str | Path | Cluste
 
 def model_or_plan(name: str) -> Model | Plan:
     """What MODEL names, for a caller that gathers inputs many times."""
-    return _saved_plan(name) or resolve_model(name)
+    return saved_plan(name) or resolve_model(name)
 
 
-def _saved_plan(name: str | Path) -> Plan | None:
-    path = Path(name)
-    saved = path.suffix.lower() == ".json" and path.is_file() and is_plan(read_document(path))
+def saved_plan(name: str | Path) -> Plan | None:
+    """The plan in this file, whatever its suffix; None if the name is anything else."""
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 - pathlib's raises for an unknown user
+    try:
+        saved = os.path.isfile(path) and is_plan(read_document(path))  # noqa: PTH113 - and for too long a name
+    except PlannerError:
+        return None  # the models' reader says what is wrong with it
     return load_plan(path) if saved else None
 
 
@@ -140,8 +145,9 @@ def _changed_model(model: Model, keys: dict[str, Any]) -> Model:
     import yaml
 
     config = model.config or {}
-    if unknown := [key for key in keys if key not in config]:
-        remedy = suggest(unknown[0], [*config, "name"])
+    known = {*config, *(defaulted_keys(config) if config else ())}
+    if unknown := [key for key in keys if key not in known]:
+        remedy = suggest(unknown[0], [*known, "name"])
         raise PlannerError("unknown_key", f"The config of {model.name} has no key '{unknown[0]}'.", remedy)
     scalars = {
         key: yaml.safe_load(v) if str(v).replace(".", "").isalnum() and isinstance(v, str) else v

@@ -26,7 +26,7 @@ _COLUMNS = (
     | {key: f"measured.{key}" for key in ("step_time_s", "oom", "peak_memory_gib", "memory_kind")}
     | {key: key for key in ("id", "model", "group", "source", "note", "notes", "comment", "date")}
 )
-_REMARKS = ("source", "note", "notes", "comment", "date")
+REMARKS = ("source", "note", "notes", "comment", "date")
 _TEXT = ("id", "model", "group", "layout.split")
 _FLAGS = {"true": True, "yes": True, "false": False, "no": False}
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,. \u00a0\u202f']\d{3})+")
@@ -99,7 +99,7 @@ def _check_columns(columns: list[str], where: str) -> None:
         if column and not _is_known(column):
             remedy = suggest(column, _COLUMNS, "Remove it, or name it 'note'.")
             raise PlannerError("unknown_key", f"{where}: unknown column '{column:.60}'.", remedy)
-        if column and key not in _REMARKS and keys.count(key) > 1:
+        if column and key not in REMARKS and keys.count(key) > 1:
             raise PlannerError("malformed_file", f"{where}: two columns are '{key}'.", "Keep one.")
 
 
@@ -107,7 +107,7 @@ def _nested(cells: dict[str, str], where: str, separator: str) -> dict[str, Any]
     row: dict[str, Any] = {}
     for column, cell in cells.items():
         key = _COLUMNS.get(column, column)
-        if not column or key in _REMARKS or cell.lower() in ("", "-", "n/a", "na", "null", "nan"):
+        if not column or key in REMARKS or cell.lower() in ("", "-", "n/a", "na", "null", "nan"):
             continue
         if key == "measured.step_time_s" and cell.lower() == "oom":
             key, cell = "measured.oom", "true"

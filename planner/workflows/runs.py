@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -13,9 +13,9 @@ from planner.cluster.load import changed, cluster_from, load_cluster
 from planner.cluster.spec import Cluster
 from planner.cost.constants import Constants
 from planner.cost.pricing import Pricing
-from planner.cost.software import Software, software_for
+from planner.cost.software import GENERIC, Software, known_frameworks, software_for
 from planner.cost.step import Step, price
-from planner.errors import PlannerError
+from planner.errors import PlannerError, suggest
 from planner.files import validate
 from planner.model.config import model_from_config
 from planner.model.graph import Model
@@ -35,6 +35,8 @@ Row = Mapping[str, Any]
 ANSWER_KEYS = (
     "step_time_s", "step_time_range_s", "fits", "peak_allocated_gib", "peak_reserved_gib", "peak_memory_gib", "caveats",
 )  # fmt: skip
+ROW_KEYS = ("id", "model", "cluster", "job", "layout", "measured", "source", "group", "assumed", *rows.REMARKS)
+MEASURED_KEYS = ("step_time_s", "oom", "peak_memory_gib", "memory_kind")
 PRESENT = 9999  # the year of a run that names none
 
 
@@ -53,6 +55,19 @@ class Run:
 def read_rows(path: Path) -> list[Row]:
     """A row with no id is known by its line."""
     return [{"id": where.rpartition(", ")[2]} | row for where, row in rows.read_rows(path)]
+
+
+def doubts(row: Row) -> Iterator[str]:
+    """What the row says that has no effect, and may be misspelt. Keys of the user's own, like no known one, pass."""
+    job, measured = (row[key] if isinstance(row.get(key), dict) else {} for key in ("job", "measured"))
+    framework = str(job.get("framework") or GENERIC).strip()
+    if framework.lower() not in (GENERIC, *known_frameworks()):
+        remedy = suggest(framework, known_frameworks())
+        yield f"'{framework:.40}' is not a known framework, so generic code is assumed. {remedy}"
+    for prefix, keys, known in (("", row, ROW_KEYS), ("measured.", measured, MEASURED_KEYS)):
+        for key in keys:
+            if key not in known and (remedy := suggest(key, set(known) - set(keys), " ").strip()):
+                yield f"'{prefix}{key:.40}' is not a known key, and is ignored. {remedy}"
 
 
 def run_of(row: Row, cluster: Cluster | None = None) -> Run:

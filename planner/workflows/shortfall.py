@@ -38,7 +38,7 @@ def failure(contest: Contest, *, remedies: bool = True) -> PlannerError:
     message = (
         f"Nothing fits: the leanest layout ({leanest.target.name}, {layout_text(step.layout, brief=True)}) needs "
         f"{peak_gib:,.1f} GiB a device, {peak_gib - allowed_gib:,.1f} GiB more than the {allowed_gib:.1f} GiB that "
-        f"a margin of {contest.margin:.0%} leaves of {capacity_gib:.1f}."
+        f"a margin of {100 * contest.margin:.3g}% leaves of {capacity_gib:.1f}."
     )
     changes = list(islice(_changes(contest, step.fill), 3 * remedies))
     remedy = f"It fits with {', or with '.join(changes)}." if changes else "Use a smaller model or larger devices."

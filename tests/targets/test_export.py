@@ -134,7 +134,7 @@ def test_the_attention_kernel_is_the_one_priced(save, exported, seeded):
         (lambda plan: plan["layout"].update(micro_batch=7), "not a multiple"),
         (lambda plan: plan["layout"].update(split="10/22"), "split is 10/22"),
         (lambda plan: plan["layout"].update(recompute="full"), "recomputes"),
-        (lambda plan: plan["layout"].update(all_reduce="halving-doubling"), "halving-doubling"),
+        (lambda plan: plan["layout"].update(in_network="shards"), "in_network=none"),
         (lambda plan: plan["layout"].update(priority=True), "priority"),
         (lambda plan: plan["stages"][0]["layers"].pop(), "31 blocks"),
         (lambda plan: plan["stages"][0]["layers"].reverse(), "once and in order"),

@@ -1,0 +1,93 @@
+"""Slips at the command line: each gets a message, and none costs the user a file."""
+
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+
+GPT2 = shlex.split("gpt2 --cluster dgx-h100")
+ROW = {"model": "gpt2", "cluster": "dgx-h100", "job": {"global_batch": 8, "framework": "megatron"}}
+
+
+@pytest.fixture(autouse=True)
+def _scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "hint"),
+    [
+        ({"job": {"global_batch": 8, "framework": "megatorn"}}, "'megatron'"),
+        ({"layuot": {"tp": 2}}, "'layout'"),
+        ({"measured": {"step_time": 1}}, "'step_time_s'"),
+    ],
+)
+def test_a_misspelling_in_recorded_runs_is_warned_of_once(cli, change, hint):
+    Path("runs.jsonl").write_text("\n".join(map(json.dumps, [ROW | {"owner": "me"}, ROW | change, ROW | change])))
+    done = cli("estimate", "--runs", "runs.jsonl", "--json")
+    assert done.status == 0 and len(done.json) == 3
+    assert done.err.count("warning") == 1 and "line 2" in done.err and f"Did you mean {hint}" in done.err
+
+
+@pytest.mark.parametrize("command", ["recommend", "estimate"])
+@pytest.mark.parametrize("pin", ["all_reduce=halving-doubling", "all_gather=tree", "reduce_scatter=rnig"])
+def test_an_algorithm_that_nccl_cannot_be_told_is_refused(cli, command, pin):
+    done = cli(command, *GPT2, "--fix", pin)
+    assert done.status == 2 and "ring" in done.err
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "recommend config.json --cluster dgx-h100 -o config.json",
+        "estimate . --cluster dgx-h100 -o config.json",
+        "estimate gpt2 --cluster ours.json -o ./ours.json",
+        "profile config.json -o config.json",
+        "calibrate runs.jsonl --cluster dgx-h100 -o runs.jsonl",
+    ],
+)
+def test_an_output_never_replaces_an_input(cli, command):
+    files = {
+        "config.json": json.dumps({"model_type": "gpt2"}),
+        "ours.json": json.dumps({"device": "t4"}),
+        "runs.jsonl": json.dumps(ROW | {"measured": {"step_time_s": 0.03}}),
+    }
+    for name, text in files.items():
+        Path(name).write_text(text)
+    done = cli(*command.split())
+    assert done.status == 2 and "already an input" in done.err
+    assert {name: Path(name).read_text() for name in files} == files
+
+
+def test_whatever_is_saved_as_a_plan_can_be_read_and_replaced(cli):
+    assert cli("estimate", *GPT2, "-o", "plan.toml").status == 2
+    assert cli("estimate", *GPT2, "-o", "mine").status == 0
+    assert cli("estimate", "mine", "--fix", "tp=2", "-o", "mine", "--json").json["layout"]["dp"] == 4
+
+
+@pytest.mark.parametrize("arguments", [["a" * 300 + ".json", "--cluster", "dgx-h100"], [*GPT2, "-o", "a" * 300]])
+def test_a_name_that_is_too_long_is_bad_input(cli, arguments):
+    assert cli("estimate", *arguments).status == 2
+
+
+@pytest.mark.parametrize(("setting", "named"), [("job.fix=3", "--fix"), ("memory_margin=abc%", "memory_margin")])
+def test_a_bad_setting_is_named(cli, setting, named):
+    done = cli("estimate", *GPT2, "--set", setting)
+    assert done.status == 2 and named in done.err
+
+
+def test_a_config_key_left_to_its_default_can_be_set(cli):
+    plan = cli("estimate", *GPT2, "--set", "model.vocab_size=50304", "--json").json
+    assert plan["model"]["parameters"] == 124_439_808 + (50_304 - 50_257) * 768
+
+
+def test_a_saved_split_gives_way_when_the_depth_changes(cli):
+    cli("estimate", *GPT2, "--fix", "pp=2,split=7/5", "-o", "plan.json")
+    plan = cli("estimate", "plan.json", "--set", "model.n_layer=16", "--json").json
+    assert [sum(layer["role"] == "block" for layer in stage["layers"]) for stage in plan["stages"]] == [8, 8]
+
+
+def test_a_batch_that_starves_the_devices_is_advised_fewer_nodes(cli):
+    plan = cli("recommend", *GPT2, "--nodes", 16, "--global-batch", 8, "--target", "megatron", "--json").json
+    assert plan["advice"][0]["settings"] == {"cluster.nodes": 1}
