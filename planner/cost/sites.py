@@ -196,7 +196,7 @@ class Sites:
         return self._slices[key]
 
     def _group(self, span: Span) -> Group:
-        return self._groups.get(span) or self._groups.setdefault(span, Group(span, self.slowdowns.on(span)))
+        return self._groups.get(span) or self._groups.setdefault(span, _shared_group(span, self.slowdowns.on(span)))
 
 
 def _grid(layout: Layout) -> Grid:
@@ -209,4 +209,5 @@ def sites_on(cluster: Cluster, constants: Constants) -> Sites:
     return _sites_on(cluster, Slowdowns(constants.nvlink_slowdown, constants.pcie_slowdown, constants.rdma_slowdown))
 
 
+_shared_group = lru_cache(maxsize=2**14)(Group)  # between clusters, so that what was priced on one serves the next
 _sites_on = lru_cache(maxsize=128)(Sites)

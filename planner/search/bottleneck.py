@@ -19,6 +19,8 @@ from planner.search.cuts import Chain, Sizes, starts_of, tightened
 from planner.search.strategies import Scheme
 from planner.search.surrogate import Item, Surrogate, total
 
+FEW_PLACES = 32  # in a chunk with more, all places share one floor
+
 
 class Least(NamedTuple):
     step_s: float
@@ -126,11 +128,13 @@ class Bottleneck:
                 savings_bytes += [in_flight * saved_bytes] * count
         if host_bytes and host_bytes > surrogate.host_rooms_bytes[rank]:
             return None
+        if len(moment) > 1:  # the next block may go to any of the rank's chunks
+            loads_s, sizes_bytes, savings_bytes = sorted(loads_s), sorted(sizes_bytes), sorted(savings_bytes)[::-1]
         ladder = []
         for rung_s, over_bytes, saved_bytes in zip(
-            accumulate(sorted(loads_s), initial=load_s),
-            accumulate(sorted(sizes_bytes), initial=size_bytes + working_bytes - surrogate.rooms_bytes[rank]),
-            accumulate(sorted(savings_bytes, reverse=True), initial=saving_bytes),
+            accumulate(loads_s, initial=load_s),
+            accumulate(sizes_bytes, initial=size_bytes + working_bytes - surrogate.rooms_bytes[rank]),
+            accumulate(savings_bytes, initial=saving_bytes),
             strict=True,
         ):
             if over_bytes > saved_bytes:
@@ -141,12 +145,22 @@ class Bottleneck:
     def _places(self, rank: int, chunk: int, scheme: Scheme) -> list[tuple[int, int, Floor]]:
         """The chunk's places in stretches: the first place, their number, and the floor of what can lie there."""
         most, window = self.sizes[chunk].stop - 1, self.windows[chunk]
-        if not self.chain.alike:
-            kinds = (self.chain.kinds(window.start + place, window.stop + place) for place in range(most))
-            return [(place, 1, self._floor(rank, each, scheme.at(place))) for place, each in enumerate(kinds) if each]
-        leading, kind = min(most, scheme.count), self.chain.blocks[:1]
-        stretches = ((0, leading), (leading, most - leading))
-        return [(first, count, self._floor(rank, kind, scheme.at(first))) for first, count in stretches if count]
+        chain, leading = self.chain, min(most, scheme.count)
+        stretches = [(first, count) for first, count in ((0, leading), (leading, most - leading)) if count]
+        if not chain.alike and len(window) == len(self.sizes[chunk]) == 1:  # its blocks are known, and all needed
+            return [
+                (0, blocks, self._floor(rank, (unit,), scheme.at(first)))
+                for first, count in stretches
+                for unit, blocks in chain.counts(window.start + first, window.start + first + count).items()
+            ]
+        if not chain.alike and most <= FEW_PLACES:
+            stretches = [(place, 1) for place in range(most)]
+        kinds = (chain.kinds(window.start + first, window.stop + first + count - 1) for first, count in stretches)
+        return [
+            (first, count, self._floor(rank, each, scheme.at(first)))
+            for (first, count), each in zip(stretches, kinds, strict=True)
+            if each
+        ]
 
     def _floor(self, rank: int, units: tuple[Unit, ...], options: tuple[Strategy, ...]) -> Floor:
         if (known := self._floors.get(key := (id(self.surrogate.sites[rank]), units, options))) is None:

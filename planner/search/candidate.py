@@ -23,6 +23,8 @@ from planner.search.strategies import Scheme, schemes_of
 from planner.search.surrogate import Surrogate
 
 EVENING_MOVES = 24
+COUNTS = 12  # of leading blocks; a stage with more blocks tries about so many counts
+MOST_CHOICES = 1200  # of a size for a chunk under a setting, in one ILP
 _LATE_KEYS = ("bucket_mib", "buckets", "priority")  # pinned, or left at their defaults
 
 
@@ -148,17 +150,25 @@ class Candidate:
         ceiling_s = min(ceiling_s, start.step_s if start else 4 * self.options[-1].least.step_s)
         while self._extend(ceiling_s):
             pass
-        settings = []
+        settings, room, unproved_s = [], MOST_CHOICES, ceiling_s
         for least, bottleneck, scheme in self.options:
-            if least.step_s <= ceiling_s and (sizes := bottleneck.narrowed(least, ceiling_s)):
-                patterns = Patterns(bottleneck.surrogate, self.chain, scheme).within(sizes)
-                patterns = [[each for each in row if each.item.load_s <= ceiling_s] for row in patterns]
-                if all(patterns):
-                    settings.append(Setting(bottleneck.surrogate, scheme, patterns, least.slowest_s))
+            if least.step_s > ceiling_s or not (sizes := bottleneck.narrowed(least, ceiling_s)):
+                continue
+            if sum(map(len, sizes)) > room:  # too large to prove: keep near the greedy split, or leave the setting out
+                unproved_s = min(unproved_s, least.step_s)
+                sizes = cuts.near(bottleneck.blocks(least), bottleneck.sizes, 1)
+                if settings and sum(map(len, sizes)) > room:
+                    break
+            room -= sum(map(len, sizes))
+            patterns = Patterns(bottleneck.surrogate, self.chain, scheme).within(sizes)
+            patterns = [[each for each in row if each.item.load_s <= ceiling_s] for row in patterns]
+            if all(patterns):
+                settings.append(Setting(bottleneck.surrogate, scheme, patterns, least.slowest_s))
         if not settings:
-            return None, ceiling_s
+            return None, unproved_s
         hint = start if start and start.step_s <= ceiling_s else None
-        return ilp.solve(settings, self.chain, ceiling_s, gap, effort, hint)
+        solution, bound_s = ilp.solve(settings, self.chain, ceiling_s, gap, effort, hint)
+        return solution, min(bound_s, unproved_s)
 
     def assignment(self, solution: Solution) -> Assignment:
         surrogate, scheme = solution.setting[:2]
@@ -167,9 +177,10 @@ class Candidate:
         recomputes, layout = {strategy.recompute for strategy in chosen}, surrogate.layout
         keys: dict[str, Any] = {"split": split_text(blocks, layout)}
         pins = choices(self.space.fix, "recompute")
-        mixed = len(recomputes) > 1 or scheme.key == "recompute_layers" or (pins and not recomputes <= set(pins))
+        counted = scheme.key == "recompute_layers" and scheme.key in self.space.fix
+        mixed = len(recomputes) > 1 or counted or (pins and not recomputes <= set(pins))
         keys["recompute"] = "mixed" if mixed else recomputes.pop()
-        if scheme.key:
+        if scheme.key == "offload_layers" or (scheme.key and mixed):
             keys[scheme.key] = scheme.count
         ends = surrogate.ends
         if layout.zero == 3 and not any(strategy.reshard for strategy in chosen):
@@ -182,7 +193,9 @@ def _counts(bottleneck: Bottleneck, scheme: Scheme) -> Iterator[Bounded]:
     """From the fewest leading blocks with which the devices can hold the layers, until the hosts cannot."""
     counts = range(1, max(size.stop for size in bottleneck.sizes) - 1)
     least = cache(lambda count: bottleneck.least(scheme._replace(count=count)))
-    for count in counts[bisect_left(counts, True, key=lambda count: not least(count).overflows) :]:
+    first = bisect_left(counts, True, key=lambda count: not least(count).overflows)
+    stride = 1 if len(bottleneck.sizes) == 1 else 1 + len(bottleneck.chain.blocks) // (len(bottleneck.sizes) * COUNTS)
+    for count in counts[first::stride]:
         if least(count).step_s == inf:
             return
         yield Bounded(least(count), bottleneck, scheme._replace(count=count))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
@@ -23,7 +24,8 @@ class Run(NamedTuple):
 
     units: tuple[Unit, ...]
     elements_in: float  # per sample, at the cut before them
-    starts: tuple[int, ...]
+    elements_out: float
+    starts: Sequence[int]  # meaningless if all blocks are alike
 
 
 def sizes_of(pricing: Pricing, target: Target, layout: Layout) -> Sizes:
@@ -46,6 +48,11 @@ def sizes_of(pricing: Pricing, target: Target, layout: Layout) -> Sizes:
 
 def fixed(blocks: Sequence[int]) -> Sizes:
     return tuple(range(count, count + 1) for count in blocks)
+
+
+def near(blocks: Sequence[int], sizes: Sizes, reach: int) -> Sizes:
+    pairs = zip(blocks, sizes, strict=True)
+    return tightened([range(max(n - reach, s.start), min(n + reach + 1, s.stop)) for n, s in pairs], sum(blocks))
 
 
 def balanced(sizes: Sizes, blocks: int, layout: Layout) -> tuple[int, ...] | None:
@@ -87,8 +94,11 @@ class Chain:
         self.cuts = [before, *(unit.body.output.at(self.seq_len) for unit in self.blocks)]  # elements per sample
         self.alike = len(set(self.blocks)) == len(set(self.cuts)) == 1
         self._sizes: dict[tuple[object, ...], Sizes] = {}
-        self._runs: dict[int, list[Run]] = {}
+        self._runs: dict[tuple[int, range], list[Run]] = {}
         self._kinds: dict[tuple[int, int], tuple[Unit, ...]] = {}
+        self._places: dict[Unit, list[int]] = defaultdict(list)
+        for place, unit in enumerate(self.blocks):
+            self._places[unit].append(place)
 
     @cached_property
     def least_cut(self) -> float:
@@ -100,22 +110,29 @@ class Chain:
             self._sizes[key] = sizes_of(self.pricing, target, layout)
         return self._sizes[key]
 
-    def runs(self, size: int) -> list[Run]:
-        if size not in self._runs:
-            starts = range(len(self.blocks) - size + 1)
+    def runs(self, size: int, window: range) -> list[Run]:
+        """Those of this size that start in the window."""
+        if self.alike:
+            window = range(1)
+        if (size, window) not in self._runs:
             found = defaultdict(list)
-            for start in starts[:1] if self.alike else starts:
-                found[self.blocks[start : start + size], self.cuts[start]].append(start)
-            self._runs[size] = [Run(*key, tuple(starts if self.alike else each)) for key, each in found.items()]
-        return self._runs[size]
+            for start in range(window.start, min(window.stop, len(self.blocks) - size + 1)):
+                found[self.blocks[start : start + size], self.cuts[start], self.cuts[start + size]].append(start)
+            self._runs[size, window] = [Run(*key, starts) for key, starts in found.items()]
+        return self._runs[size, window]
 
     def kinds(self, start: int, stop: int) -> tuple[Unit, ...]:
         """The distinct blocks in a stretch."""
         if self.alike:
             return self.blocks[:1]
         if (start, stop) not in self._kinds:
-            self._kinds[start, stop] = tuple(dict.fromkeys(self.blocks[start:stop]))
+            self._kinds[start, stop] = tuple(self.counts(start, stop))
         return self._kinds[start, stop]
+
+    def counts(self, start: int, stop: int) -> dict[Unit, int]:
+        """How many blocks of each kind a stretch has."""
+        counts = {unit: bisect_left(places, stop) - bisect_left(places, start) for unit, places in self._places.items()}
+        return {unit: count for unit, count in counts.items() if count}
 
     def ends(self, chunk: int, chunks: int) -> tuple[Unit, ...]:
         return self.inputs * (chunk == 0) + self.heads * (chunk == chunks - 1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import islice
 from math import isqrt
 from typing import NamedTuple
@@ -32,27 +32,29 @@ class Patterns:
     def __init__(self, surrogate: Surrogate, chain: Chain, scheme: Scheme) -> None:
         self.surrogate, self.chain, self.scheme = surrogate, chain, scheme
         self._mixes: dict[tuple[object, ...], list[tuple[Item, Mix]]] = {}
+        self._patterns: dict[tuple[object, ...], list[Pattern]] = {}
 
     def within(self, sizes: Sizes) -> list[list[Pattern]]:
         """Per chunk."""
         windows = starts_of(sizes, len(self.chain.blocks))
-        return [list(self._of(chunk, sizes[chunk], window)) for chunk, window in enumerate(windows)]
+        return [
+            [each for size in sizes[chunk] for run in self.chain.runs(size, window) for each in self._of(chunk, run)]
+            for chunk, window in enumerate(windows)
+        ]
 
-    def _of(self, chunk: int, sizes: range, window: range) -> Iterator[Pattern]:
-        surrogate, chain, layout = self.surrogate, self.chain, self.surrogate.layout
-        rank, alone = chunk % layout.pp, layout.virtual_stages == 1
-        ends = [(1, surrogate.item(rank, unit, surrogate.ends)) for unit in chain.ends(chunk, layout.chunks)]
-        for size in sizes:
-            for run in chain.runs(size):
-                if not chain.alike:
-                    run = run._replace(starts=tuple(start for start in run.starts if start in window))
-                if not run.starts:
-                    continue
-                around = total([*ends, (1, surrogate.edge(chunk, run.elements_in, chain.cuts[run.starts[0] + size]))])
-                mixes = self._mixed(rank, run) if alone else _thinned(self._mixed(rank, run), MOST_PATTERNS)
-                found = (Pattern(run, mix, total([(1, around), (1, item)])) for item, mix in mixes)
-                # A chunk that has its rank to itself takes the first mix that fits, which is the quickest.
-                yield from islice((each for each in found if surrogate.fits(rank, [each.item])), 1) if alone else found
+    def _of(self, chunk: int, run: Run) -> list[Pattern]:
+        surrogate, layout = self.surrogate, self.surrogate.layout
+        rank, ends = chunk % layout.pp, self.chain.ends(chunk, layout.chunks)
+        if (key := (rank, chunk == 0, chunk == layout.chunks - 1, id(run))) not in self._patterns:
+            items = [surrogate.item(rank, unit, surrogate.ends) for unit in ends]
+            around = total((1, item) for item in (*items, surrogate.edge(chunk, run.elements_in, run.elements_out)))
+            alone = layout.virtual_stages == 1
+            mixes = self._mixed(rank, run) if alone else _thinned(self._mixed(rank, run), MOST_PATTERNS)
+            found = (Pattern(run, mix, total([(1, around), (1, item)])) for item, mix in mixes)
+            # A chunk that has its rank to itself takes the first mix that fits, which is the quickest.
+            fitting = islice((each for each in found if surrogate.fits(rank, [each.item])), 1)
+            self._patterns[key] = list(fitting if alone else found)
+        return self._patterns[key]
 
     def _mixed(self, rank: int, run: Run) -> list[tuple[Item, Mix]]:
         scheme = self.scheme

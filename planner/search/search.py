@@ -87,10 +87,21 @@ class Searcher:
         self.pricing, self.target = pricing, target
         self.space = Space(pricing, target, dict(pricing.job.fix) if fix is None else fix, wide=wide)
         self.known = Known(self.space)
+        self._children: dict[object, list[Node]] = {}
 
     def search(self, goal: Goal, visit: Callable[[Step], None] | None = None) -> Outcome:
         """`visit` sees every layout that is priced."""
         return _Search(self, goal, visit).run()
+
+    def roots(self, goal: Goal) -> list[Node]:
+        tree = Tree(self.known, goal.margin, uniform=goal.uniform)
+        return self.known.once(("roots", goal.margin, goal.uniform), lambda: list(tree.roots()))
+
+    def below(self, node: Node) -> list[Node]:
+        assert node.children
+        if (children := self._children.get(node.children)) is None:
+            children = self._children[node.children] = list(node.children())
+        return children
 
     def candidate(self, draft: Draft, goal: Goal) -> Candidate:
         key = ("candidate", goal.margin, goal.uniform, *sorted(draft.keys.items()))
@@ -129,7 +140,7 @@ class _Search:
     def run(self) -> Outcome:
         if start := self.goal.start:
             self._keep(start)
-        self._push_nodes(Tree(self.searcher.known, self.goal.margin, uniform=self.goal.uniform).roots(), 0)
+        self._push_nodes(self.searcher.roots(self.goal), 0)
         while self.heap:
             _, _, bound_s, draft, action, kind = heappop(self.heap)
             if self._is_tired(kind) or bound_s * (1 - SURROGATE_ERROR * (kind is Kind.SOLUTION)) >= self._wanted_s(
@@ -184,7 +195,7 @@ class _Search:
 
     def _open(self, node: Node, bound_s: float) -> None:
         if node.children:
-            self._push_nodes(node.children(), bound_s)
+            self._push_nodes(self.searcher.below(node), bound_s)
             return
         mesh = mesh_of(node.draft.keys)
         self.per_mesh[mesh] += 1

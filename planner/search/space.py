@@ -21,6 +21,8 @@ Keys = dict[str, Any]
 MOST_STAGES = 64
 MOST_CHUNKS = 256
 MOST_ROUNDS = 16
+LEAST_OFFLOADED_BYTES = 2 * 2**30  # of state per device: freeing less is within the error of the memory model
+STATE_BYTES = 16  # per parameter
 FEW_EXPERTS = 16  # with more, ep alone spreads them thinly enough, and they are too narrow to split
 LEAST_CONTEXT_TOKENS = 1024  # per rank; below that, attention is too short to hide its traffic or to fill the device
 
@@ -138,7 +140,11 @@ class Space:
             elif self.target.per_layer == "free":  # each layer chooses
                 zeros.remove(2)
         lossy = {key: self._allowed(key) for key in ("compression", "sync")}
-        for draft in self.each(mesh, zero=zeros, offload=self.named("offload"), **lossy):
+        offloads = self.named("offload")
+        state_bytes = STATE_BYTES * self.model.parameters / self.cluster.devices
+        if state_bytes < LEAST_OFFLOADED_BYTES and "offload" not in self.fix and not self.wide:
+            offloads = [kind for kind in offloads if kind in ("none", "activations")]
+        for draft in self.each(mesh, zero=zeros, offload=offloads, **lossy):
             usual = usual_period(draft.keys["sync"])  # a longer period is always faster, so it is never searched
             periods = [each for each in choices(self.fix, "sync_period") or [usual] if each != 1]
             yield from self.each(draft, sync_period=periods if usual > 1 else [1])

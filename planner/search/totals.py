@@ -113,9 +113,16 @@ class Totals:
             dp = pricing.cluster.devices // (shape["tp"] * shape["cp"] * pp)
             layout = Layout(dp=dp, pp=pp, zero=zero, **shape | _ANY_ALGORITHM)
             sites = _distinct(pricing.sites(layout))
-            tables = [tuple(self._passes(site, layout, each) for each in RECOMPUTES) for site, _ in sites]
+            tables = [self._on(site, layout, key) for site, _ in sites]
             self._passing[key] = tables[0] if len(tables) == 1 else _shared(tables, sites)
         return self._passing[key]
+
+    def _on(self, site: Site, layout: Layout, shape: tuple[object, ...]) -> Passing:
+        """Kept with the prices, which searches on other numbers of nodes or other fabrics share."""
+        memo, key = self.pricing.memo, (shape[1:], self.pricing.kernels(site.device), *site[1:5])
+        if key not in memo:
+            memo[key] = tuple(self._passes(site, layout, each) for each in RECOMPUTES)
+        return memo[key]  # type: ignore[no-any-return]
 
     def slow_stages(self, keys: Keys) -> int:
         """On mixed hardware, the stages with the slowest device; 0 if all have it."""

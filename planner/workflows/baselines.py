@@ -8,7 +8,7 @@ from planner.cluster.load import non_blocking
 from planner.cost.sites import FORCED_OPS
 from planner.cost.step import Step, price
 from planner.plan.layout import Layout
-from planner.search.search import FAIR, Goal
+from planner.search.search import FAIR, ROUGH, Goal
 from planner.workflows.contest import Contest, Entry
 from planner.workflows.estimate import network_objections
 
@@ -46,7 +46,7 @@ def planned_apart(contest: Contest, winner: Entry) -> list[Entry]:
     goal = Goal(contest.margin, FAIR)
     first = own.search(goal).best
     rivals = Contest(apart.inputs, (searcher for searcher in apart.searchers if searcher is not own))
-    other = rivals.fastest(replace(goal, ceiling_s=first.time_s) if first else goal)
+    other = rivals.fastest(Goal(contest.margin, ROUGH, first.time_s * (1 - ROUGH.gap)) if first else goal)
     entries = []
     for entry in filter(None, (first and Entry(own, first), other)):
         real = next(searcher for searcher in contest.searchers if searcher.target is entry.target)
