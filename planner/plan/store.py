@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from planner.errors import PlannerError
 from planner.files import read_document, to_json, validate, write_text
+from planner.model.graph import Model
 from planner.plan.document import Plan
 from planner.plan.layout import Assignment, Strategy
 from planner.plan.rules import value_objection
+from planner.plan.split import blocks_of
 
 
 def is_plan(document: dict[str, Any]) -> bool:
@@ -64,3 +66,17 @@ def assignment_of(plan: Plan) -> Assignment:
         blocks[layer.chunk] += layer.role == "block"
     strategies = tuple(Strategy(layer.recompute, layer.reshard, layer.offload) for layer in layers)
     return Assignment(plan.layout, tuple(blocks), strategies)
+
+
+def stage_objections(plan: Plan, model: Model) -> Iterator[str]:
+    """Where an edit has left the stages at odds with the model or the layout."""
+    layout, assignment = plan.layout, assignment_of(plan)
+    placed = [(layer, rank) for rank, stage in enumerate(plan.stages) for layer in stage.layers]
+    placed.sort(key=lambda each: each[0].chunk)
+    if [layer.name for layer, _ in placed] != [layer.name for layer in model.layers]:
+        yield f"The stages do not hold each layer of {model.name} once and in order."
+    elif any(layer.chunk % layout.pp != rank for layer, rank in placed):
+        yield "A layer is listed in another stage than the one that its chunk lies on."
+    elif assignment.blocks != blocks_of(model, layout):
+        held = "/".join(map(str, assignment.blocks))
+        yield f"The stages hold {held} blocks, but the layout's split is {layout.split or 'balanced'}."

@@ -18,7 +18,7 @@ from planner.plan.layout import Assignment, Layout
 from planner.plan.lossy import lossy_name, usual_period
 from planner.plan.rules import idle_keys, meaning_objections, shape_objections
 from planner.plan.split import blocks_of, implied_assignment, split_text
-from planner.plan.store import assignment_of
+from planner.plan.store import assignment_of, stage_objections
 from planner.targets.registry import TARGETS, assignment_objections, objections, target_named
 from planner.targets.target import Case, Target
 from planner.workflows.inputs import Inputs, inputs_of
@@ -49,7 +49,7 @@ def estimate_plan(inputs: Inputs) -> Plan:
     """Under the target `any`, the first trainer that can run the layout prices it."""
     saved, fix = inputs.plan, inputs.job.fix
     if saved and fix == saved.job.fix and inputs.job.target == saved.job.target and _same_ranks(inputs, saved):
-        return plan_of(inputs, saved.trainer, priced(inputs, target_named(saved.trainer), assignment_of(saved)))
+        return plan_of(inputs, saved.trainer, _priced_again(inputs, saved))
     keys = _carried_over(inputs, saved) if saved else dict(fix)
     if lists := [key for key, value in keys.items() if isinstance(value, list)]:
         raise PlannerError(
@@ -80,7 +80,14 @@ def joint_refusal(refusals: Mapping[str, PlannerError]) -> PlannerError:
 
 def step_of(plan: Plan) -> Step:
     """The plan's own layout, checked and priced again."""
-    return priced(inputs_of(plan), target_named(plan.trainer), assignment_of(plan))
+    return _priced_again(inputs_of(plan), plan)
+
+
+def _priced_again(inputs: Inputs, plan: Plan) -> Step:
+    step = priced(inputs, target_named(plan.trainer), assignment_of(plan))
+    if reason := next(stage_objections(plan, inputs.model), None):
+        raise PlannerError("illegal_layout", reason, "Change a layout with `planner estimate PLAN --fix KEY=VALUE`.")
+    return step
 
 
 def priced(inputs: Inputs, target: Target, assignment: Assignment) -> Step:

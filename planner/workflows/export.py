@@ -11,8 +11,7 @@ from planner.errors import PlannerError, suggest
 from planner.plan.document import Plan, Prediction
 from planner.plan.layout import Assignment
 from planner.plan.rules import meaning_objections, shape_objections
-from planner.plan.split import blocks_of
-from planner.plan.store import assignment_of, load_plan, plan_json
+from planner.plan.store import assignment_of, load_plan, plan_json, stage_objections
 from planner.targets import nccl
 from planner.targets.exporters import launch_files
 from planner.targets.folder import Written, write_folder
@@ -123,15 +122,7 @@ def _objections(target: Target, case: Case, assignment: Assignment, plan: Plan) 
     yield from meaning_objections(model, layout)
     yield from nccl.objections(case)
     yield from assignment_objections(target, case, assignment)
-    placed = [(layer, rank) for rank, stage in enumerate(plan.stages) for layer in stage.layers]
-    placed.sort(key=lambda each: each[0].chunk)
-    if [layer.name for layer, _ in placed] != [layer.name for layer in model.layers]:
-        yield f"The stages do not hold each layer of {model.name} once and in order."
-    elif any(layer.chunk % layout.pp != rank for layer, rank in placed):
-        yield "A layer is listed in another stage than the one that its chunk lies on."
-    elif assignment.blocks != blocks_of(model, layout):
-        held = "/".join(map(str, assignment.blocks))
-        yield f"The stages hold {held} blocks, but the layout's split is {layout.split or 'balanced'}."
+    yield from stage_objections(plan, model)
 
 
 def _refusal(target: Target, inputs: Inputs, path: Path, reasons: list[str], hosts: str | None) -> PlannerError:

@@ -75,9 +75,12 @@ def model_or_plan(name: str) -> Model | Plan:
 def saved_plan(name: str | Path) -> Plan | None:
     """The plan in this file, whatever its suffix; None if the name is anything else."""
     path = Path(os.path.expanduser(name))  # noqa: PTH111 - pathlib's raises for an unknown user
+    is_json = path.suffix.lower() == ".json" and not os.path.isdir(path)  # noqa: PTH112 - and for too long a name
     try:
-        saved = os.path.isfile(path) and is_plan(read_document(path))  # noqa: PTH113 - and for too long a name
+        saved = (is_json or os.path.isfile(path)) and is_plan(read_document(path))  # noqa: PTH113
     except PlannerError:
+        if is_json:
+            raise
         return None  # the models' reader says what is wrong with it
     return load_plan(path) if saved else None
 

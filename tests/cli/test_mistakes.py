@@ -91,3 +91,18 @@ def test_a_saved_split_gives_way_when_the_depth_changes(cli):
 def test_a_batch_that_starves_the_devices_is_advised_fewer_nodes(cli):
     plan = cli("recommend", *GPT2, "--nodes", 16, "--global-batch", 8, "--target", "megatron", "--json").json
     assert plan["advice"][0]["settings"] == {"cluster.nodes": 1}
+
+
+@pytest.mark.parametrize(("text", "cause"), [(None, "Cannot read"), ('{"layout": {', "not valid JSON")])
+def test_a_missing_or_damaged_plan_is_not_blamed_on_the_cluster(cli, text, cause):
+    if text:
+        Path("plan.json").write_text(text)
+    assert cause in cli("estimate", "plan.json").err
+
+
+@pytest.mark.parametrize(("command", "status"), [("estimate", 2), ("export", 2), ("check", 1)])
+def test_an_edited_split_is_never_ignored(cli, command, status):
+    plan = cli("estimate", *GPT2, "--target", "megatron", "--fix", "pp=2,split=7/5", "--json").json
+    Path("plan.json").write_text(json.dumps(plan | {"layout": plan["layout"] | {"split": "5/7"}}))
+    done = cli(command, "plan.json")
+    assert done.status == status and "split is 5/7" in " ".join((done.out + done.err).split())
