@@ -13,12 +13,12 @@ from pathlib import Path
 LIMITS = {
     "runs": {
         "answered": (1, 1),
-        "time_error": (0, 0.085),
+        "time_error": (0, 0.08),
         "in_range": (0.75, 0.90),
-        "pick_slowdown": (0, 0.055),
+        "pick_slowdown": (0, 0.052),
         "false_fit": (0, 0.05),
         "false_oom": (0, 0.02),
-        "memory_error": (0, 0.062),
+        "memory_error": (0, 0.05),
     },
     "collectives": {"answered": (1, 1), "time_error": (0, 0.14)},
 }

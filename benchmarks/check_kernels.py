@@ -19,7 +19,6 @@ from planner.cost.software import software_named
 from planner.model.graph import Attention, Op
 from planner.plan.job import Job
 
-
 KERNELS = [
     json.loads(line) for line in (Path(__file__).with_name("data") / "h200-kernels.jsonl").read_text().splitlines()
 ]

@@ -43,7 +43,7 @@ def splits_of(sizes: Sizes, blocks: int) -> Iterator[tuple[int, ...]]:
 
 
 def counted(scheme: Scheme, most: int) -> list[Scheme]:
-    return [scheme._replace(count=n) for n in range(1, most)] if scheme.leading and not scheme.count else [scheme]
+    return [scheme._replace(first=n) for n in range(1, most)] if scheme.leading and not scheme.first else [scheme]
 
 
 def assignments_of(space: Space, draft: Draft) -> Iterator[Assignment]:
@@ -53,7 +53,7 @@ def assignments_of(space: Space, draft: Draft) -> Iterator[Assignment]:
     for layout in layouts_of(space, draft):
         ends = Strategy(reshard=layout.zero == 3)
         for blocks in splits_of(sizes_of(space.pricing, space.target, layout), model.blocks):
-            for scheme in (each for scheme in schemes for each in counted(scheme, max(blocks))):
+            for scheme in (each for kind in schemes for each in counted(kind, max(blocks))):
                 for chosen in product(*(scheme.at(place) for count in blocks for place in range(count))):
                     yield Assignment(layout, blocks, (*[ends] * inputs, *chosen, *[ends] * heads))
 

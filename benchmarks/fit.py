@@ -1,11 +1,12 @@
 """Fits the training cost model's constants to measured runs, and scores each source when it is left out.
 
-    python benchmarks/fit.py ../shared/data/runs [--write] [--plot docs/accuracy.svg]
+    python benchmarks/fit.py ../shared/data/runs [--write] [--plot docs/accuracy.png]
 
 Every source weighs the same. Errors are taken in the logarithm, under a loss that outliers cannot pull far, and each
-constant is held near what physics or a published benchmark suggests. Each source may be a little faster or
-slower throughout; that offset absorbs what is peculiar to one cluster, and is then thrown away. The model is linearised around the present
-constants for a few rounds; a left-out fit uses the last linearisation, and its source is then priced in full.
+constant is held near what physics or a published benchmark suggests. Each source may be a little faster or slower
+throughout; that offset absorbs what is peculiar to one cluster, and is then thrown away. The model is linearised
+around the present constants for a few rounds; a left-out fit uses the last linearisation, and its source is then
+priced in full.
 """
 
 from __future__ import annotations

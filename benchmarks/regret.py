@@ -47,9 +47,7 @@ def balanced_assignments(space: Space, draft: Draft) -> Iterator[Assignment]:
         )
         if not all(blocks[1:-1] if space.target.empty_end_stages(layout) else blocks):
             continue
-        for scheme in (
-            each for scheme in schemes_of(space, draft, uniform=False) for each in counted(scheme, max(blocks))
-        ):
+        for scheme in (each for kind in schemes_of(space, draft, uniform=False) for each in counted(kind, max(blocks))):
             for option in scheme.options:
                 chosen = [scheme._replace(options=(option,)).at(place)[0] for count in blocks for place in range(count)]
                 heads = len(model.layers) - inputs - len(chosen)

@@ -8,7 +8,6 @@ import json
 import os
 import sys
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated, NoReturn
 
 import typer
@@ -40,8 +39,6 @@ def _root(
 
 
 for _name in COMMANDS:
-    if not find_spec(f".{_name}", __package__):
-        continue
     _command = import_module(f".{_name}", __package__).command
     if isinstance(_command, typer.Typer):
         app.add_typer(_command, name=_name)

@@ -56,8 +56,9 @@ def guard_output(output: Path | None, model: str | None, *others: str | Path | N
 def guard_json_output(output: Path, model: str | None, *others: str | Path | None) -> None:
     from planner.files import check_outputs
 
-    models = [model, model.rpartition(":")[0], Path(model, "config.json")] if model else []
-    check_outputs([output], [Path(name) for name in (*models, *others) if name and os.path.isfile(name)])  # noqa: PTH113
+    models: list[str | Path] = [model, model.rpartition(":")[0], Path(model, "config.json")] if model else []
+    inputs: list[str | Path | None] = [*models, *others]
+    check_outputs([output], [Path(name) for name in inputs if name and os.path.isfile(name)])  # noqa: PTH113
     if output.suffix.lower() in (".toml", ".yaml", ".yml"):
         message = f"It is saved as JSON, which could not be read back from {output}."
         raise PlannerError("bad_usage", message, f"Use -o {output.with_suffix('.json')}.")

@@ -82,7 +82,8 @@ def stage_cost(
     trained = {unit: [each.trained for each in pricing.parameters(unit, layout)] for unit in counts}
     dense, routed = (sum(count * trained[unit][kind] for unit, count in counts.items()) for kind in (0, 1))
     load = gradients.load_of(pricing, site, layout, dense, routed)
-    backward, forward = [], []
+    backward: list[Ready] = []
+    forward: list[Ready] = []
     if layout.overlap_grads and (load.reductions or load.gathers):
         backward, forward = _readiness(chunks, shape, {unit: sum(n) / (dense + routed) for unit, n in trained.items()})
     network_s = sum([cost.network_s for chunk in chunks for _, cost in chunk.layers])

@@ -137,7 +137,7 @@ class Imported(Record):
     unused: list[str] = Field(description="settings that may bear on time or memory, and were not priced")
     recommended: Alternative | None = None
     speedup: float | None = None
-    changes: list[Change] = []
+    changes: list[Change] = Field([], description="the settings of yours that differ")
     shortcut: Shortcut | None = None
 
 

@@ -99,8 +99,8 @@ class Bottleneck:
                     more_load_s = min(more_load_s, *(each.load_s - least_load_s for each in items))
                     more_fill_s = min(more_fill_s, *(each.fill_s - least_fill_s for each in items))
         if scheme.leading:
-            leading = sum(min(scheme.count, size.start) for size in self.sizes)
-            leading = max(leading, len(self.chain.blocks) - sum(max(0, s.stop - 1 - scheme.count) for s in self.sizes))
+            leading = sum(min(scheme.first, size.start) for size in self.sizes)
+            leading = max(leading, len(self.chain.blocks) - sum(max(0, s.stop - 1 - scheme.first) for s in self.sizes))
             load_s, fill_s = load_s + leading * more_load_s, fill_s + leading * more_fill_s
         return load_s / surrogate.layout.pp, fill_s
 
@@ -145,7 +145,7 @@ class Bottleneck:
     def _places(self, rank: int, chunk: int, scheme: Scheme) -> list[tuple[int, int, Floor]]:
         """The chunk's places in stretches: the first place, their number, and the floor of what can lie there."""
         most, window = self.sizes[chunk].stop - 1, self.windows[chunk]
-        chain, leading = self.chain, min(most, scheme.count)
+        chain, leading = self.chain, min(most, scheme.first)
         stretches = [(first, count) for first, count in ((0, leading), (leading, most - leading)) if count]
         if not chain.alike and len(window) == len(self.sizes[chunk]) == 1:  # its blocks are known, and all needed
             return [

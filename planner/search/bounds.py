@@ -81,7 +81,9 @@ def bound_s(
     in_flight = flow.in_flight
     if by_rank and not frame.slow_stages:
         in_flight = max(in_flight, UNEVEN * sum(by_rank) / stages)
-    best_s, fitting, spilling = inf, [], []
+    best_s = inf
+    fitting: list[tuple[float, float]] = []  # time and excess bytes, of the strategies that may be mixed
+    spilling: list[tuple[float, float]] = []
     for strategy, mixes in frame.strategies:
         passes, shards = passing[RECOMPUTES.index(strategy.recompute)], sharding[strategy.reshard]
         held_bytes = 0 if strategy.offload else (in_flight if mixes else flow.in_flight) * passes.held_bytes

@@ -62,10 +62,11 @@ class Candidate:
     def _sizes(self, layout: Layout) -> Iterator[Sizes]:
         blocks, target = len(self.chain.blocks), self.space.target
         sizes = self.chain.sizes(target, layout)
-        for split in choices(self.space.fix, "split") or ["" if self.uniform else None]:
-            if split is None:
-                yield sizes
-            elif not split:
+        splits = [*(choices(self.space.fix, "split") or [""] * self.uniform)]
+        if not splits:
+            yield sizes
+        for split in splits:
+            if not split:
                 yield cuts.fixed(cuts.balanced(sizes, blocks, layout) or ())
             elif len(counts := list(map(int, str(split).split("/")))) == layout.chunks and sum(counts) == blocks:
                 filled = all(counts[1:-1] if target.empty_end_stages(layout) else counts)
@@ -73,7 +74,7 @@ class Candidate:
 
     def _schemes(self, bottleneck: Bottleneck, schemes: list[Scheme]) -> Iterator[Bounded]:
         for scheme in schemes:
-            if not scheme.leading or scheme.count:
+            if not scheme.leading or scheme.first:
                 yield Bounded(bottleneck.least(scheme), bottleneck, scheme)
                 continue
             counts, best_s = _counts(bottleneck, scheme), inf
@@ -150,7 +151,8 @@ class Candidate:
         ceiling_s = min(ceiling_s, start.step_s if start else 4 * self.options[-1].least.step_s)
         while self._extend(ceiling_s):
             pass
-        settings, room, unproved_s = [], MOST_CHOICES, ceiling_s
+        settings: list[Setting] = []
+        room, unproved_s = MOST_CHOICES, ceiling_s
         for least, bottleneck, scheme in self.options:
             if least.step_s > ceiling_s or not (sizes := bottleneck.narrowed(least, ceiling_s)):
                 continue
@@ -181,7 +183,7 @@ class Candidate:
         mixed = len(recomputes) > 1 or counted or (pins and not recomputes <= set(pins))
         keys["recompute"] = "mixed" if mixed else recomputes.pop()
         if scheme.key == "offload_layers" or (scheme.key and mixed):
-            keys[scheme.key] = scheme.count
+            keys[scheme.key] = scheme.first
         ends = surrogate.ends
         if layout.zero == 3 and not any(strategy.reshard for strategy in chosen):
             keys["zero"], ends = 2, ends._replace(reshard=False)
@@ -192,13 +194,13 @@ class Candidate:
 def _counts(bottleneck: Bottleneck, scheme: Scheme) -> Iterator[Bounded]:
     """From the fewest leading blocks with which the devices can hold the layers, until the hosts cannot."""
     counts = range(1, max(size.stop for size in bottleneck.sizes) - 1)
-    least = cache(lambda count: bottleneck.least(scheme._replace(count=count)))
+    least = cache(lambda count: bottleneck.least(scheme._replace(first=count)))
     first = bisect_left(counts, True, key=lambda count: not least(count).overflows)
     stride = 1 if len(bottleneck.sizes) == 1 else 1 + len(bottleneck.chain.blocks) // (len(bottleneck.sizes) * COUNTS)
     for count in counts[first::stride]:
         if least(count).step_s == inf:
             return
-        yield Bounded(least(count), bottleneck, scheme._replace(count=count))
+        yield Bounded(least(count), bottleneck, scheme._replace(first=count))
 
 
 def _with_blocks(patterns: Patterns, blocks: Sequence[int]) -> Solution | None:

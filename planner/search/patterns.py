@@ -60,7 +60,7 @@ class Patterns:
         scheme = self.scheme
         if (key := (id(self.surrogate.sites[rank]), run.units)) not in self._mixes:
             mixes: list[tuple[Item, Mix]] = [(Item(), ())]
-            for place, units in ((0, run.units[: scheme.count]), (scheme.count, run.units[scheme.count :])):
+            for place, units in ((0, run.units[: scheme.first]), (scheme.first, run.units[scheme.first :])):
                 for unit, count in Counter(units).items():
                     mixes = _joined(mixes, self._repeated(rank, unit, scheme.at(place), count))
             self._mixes[key] = mixes

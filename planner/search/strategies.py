@@ -12,15 +12,15 @@ from planner.search.space import Draft, Keys, Space
 
 
 class Scheme(NamedTuple):
-    """The first `count` blocks of a chunk take `leading`, and each other block any one of `options`."""
+    """The `first` so many blocks of a chunk take `leading`, and each other block any one of `options`."""
 
     options: tuple[Strategy, ...]
     leading: Strategy | None = None
-    count: int = 0
+    first: int = 0
     key: str = ""  # of the layout, that holds the count
 
     def at(self, place: int) -> tuple[Strategy, ...]:
-        return (self.leading,) if self.leading and place < self.count else self.options
+        return (self.leading,) if self.leading and place < self.first else self.options
 
 
 def reshards(space: Space, keys: Keys) -> tuple[bool, ...]:
@@ -30,7 +30,7 @@ def reshards(space: Space, keys: Keys) -> tuple[bool, ...]:
 
 
 def schemes_of(space: Space, draft: Draft, *, uniform: bool) -> Iterator[Scheme]:
-    """A scheme with `leading` and no `count` stands for every count."""
+    """A scheme with `leading` and no `first` stands for every count."""
     keys, target = draft.keys, space.target
     pins, counts = choices(space.fix, "recompute"), choices(space.fix, "recompute_layers")
     named: list[Any] = [] if counts and 0 not in counts else space.named("recompute")

@@ -19,7 +19,7 @@ from planner.search.space import Keys
 
 RECOMPUTES: tuple[Recompute, ...] = ("none", "selective", "full")
 RARE = 8  # a kind of block that another outnumbers so many times is left out where blocks are counted
-_ANY_ALGORITHM = dict.fromkeys(FORCED_OPS, BEST)
+_ANY_ALGORITHM: Keys = dict.fromkeys(FORCED_OPS, BEST)
 _SHAPE_KEYS = (
     "tp", "cp", "cp_kind", "ep", "etp", "micro_batch", "sequence_parallel", "overlap_tp", "overlap_experts",
     "dispatcher", "loss",
@@ -157,7 +157,8 @@ class Totals:
                 head_s += count * unit_s * (unit.role == "head")
         return PassTotals(
             time_s, forward_s, backward_s, forward_host_s, backward_host_s, block_s, block_s, head_s,
-            max(0, time_s - 2 * deferrable_s), held_bytes, end_bytes, block_held_bytes, block_working_bytes, working_bytes,
+            max(0, time_s - 2 * deferrable_s), held_bytes, end_bytes, block_held_bytes, block_working_bytes,
+            working_bytes,
         )  # fmt: skip
 
     def sharding(self, keys: Keys) -> Sharding:
@@ -182,7 +183,7 @@ class Totals:
         swelling, rows = memory.state_swelling(pricing), []
         for reshard in (False, True) if layout.zero == 3 else (False,):
             each = {unit: sharded(pricing, unit, site, layout, reshard) for unit, _ in counts}
-            scaled_rows = ([count * value for value in each[unit][:-1]] for unit, count in counts)  # type: ignore[operator]
+            scaled_rows = ([count * value for value in each[unit][:-1]] for unit, count in counts)
             whole = Sharded._make([*map(sum, zip(*scaled_rows, strict=True)), ()])
             rows.append(
                 ShardTotals(

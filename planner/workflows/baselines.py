@@ -8,7 +8,7 @@ from planner.cluster.load import non_blocking
 from planner.cost.sites import FORCED_OPS
 from planner.cost.step import Step, price
 from planner.plan.layout import Layout
-from planner.search.search import FAIR, ROUGH, Goal
+from planner.search.search import FAIR, ROUGH, Goal, Searcher
 from planner.workflows.contest import Contest, Entry
 from planner.workflows.estimate import network_objections
 
@@ -26,7 +26,7 @@ def best_uniform(contest: Contest, winner: Entry) -> list[Entry]:
     ceiling_s = own.time_s if own else goal.ceiling_s
     rivals = [s for s in contest.searchers if s is not winner.searcher and _may_beat(contest, s, ceiling_s)]
     other = Contest(contest.inputs, rivals).fastest(replace(goal, ceiling_s=ceiling_s))
-    return [entry for entry in (own and Entry(winner.searcher, own), other) if entry]
+    return [entry for entry in (Entry(winner.searcher, own) if own else None, other) if entry]
 
 
 def planned_apart(contest: Contest, winner: Entry) -> list[Entry]:
@@ -48,7 +48,7 @@ def planned_apart(contest: Contest, winner: Entry) -> list[Entry]:
     rivals = Contest(apart.inputs, (searcher for searcher in apart.searchers if searcher is not own))
     other = rivals.fastest(Goal(contest.margin, ROUGH, first.time_s * (1 - ROUGH.gap)) if first else goal)
     entries = []
-    for entry in filter(None, (first and Entry(own, first), other)):
+    for entry in filter(None, (Entry(own, first) if first else None, other)):
         real = next(searcher for searcher in contest.searchers if searcher.target is entry.target)
         entries.append(Entry(real, price(real.pricing, entry.step.assignment)))
     return entries
@@ -61,8 +61,8 @@ def is_finalist(entry: Entry, contest: Contest) -> bool:
     return keeps_pins and entry.step.fits(contest.margin) and not any(network_objections(entry.step))
 
 
-def _may_beat(contest: Contest, searcher: object, time_s: float) -> bool:
-    outcome = contest.outcomes[searcher]  # type: ignore[index]
+def _may_beat(contest: Contest, searcher: Searcher, time_s: float) -> bool:
+    outcome = contest.outcomes[searcher]
     return bool(outcome.best) and min(outcome.bound_s, outcome.steps[0].time_s) < time_s
 
 

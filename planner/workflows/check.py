@@ -55,7 +55,8 @@ def check_plan(path: Path, tolerance: float, *, exact: bool) -> Verdict:
 
 def _present_inputs(saved: Plan) -> tuple[Inputs, list[Finding]]:
     """The plan's inputs, with those whose files have changed read again."""
-    inputs, findings, again = inputs_of(saved), [], {}
+    inputs, findings = inputs_of(saved), []
+    again: dict[str, str] = {}
     for part, source in (("model", saved.model.source), ("cluster", saved.cluster.source)):
         if source is None:
             continue

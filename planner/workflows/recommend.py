@@ -65,9 +65,8 @@ def _best_finalist(contest: Contest, entries: list[Entry], top: int, report: Rep
     finalists = [entries[0].step, *searcher.search(goal).steps]
     finalists += [e.step for e in (*uniform, *apart) if e.searcher is searcher and baselines.is_finalist(e, contest)]
     best = min(finalists, key=lambda step: step.time_s)
-    if fallback := _fallback(Entry(searcher, best)):
-        if fallback.time_s < best.time_s:
-            best, fallback = fallback, _fallback(Entry(searcher, fallback))
+    if (fallback := _fallback(Entry(searcher, best))) and fallback.time_s < best.time_s:
+        best, fallback = fallback, _fallback(Entry(searcher, fallback))
     report(0.9)
     # The baselines get their best buckets too, or that gain would pass for the search's.
     uniform, apart = ([e._replace(step=with_best_buckets(e.step, e.target)) for e in each] for each in (uniform, apart))
@@ -133,4 +132,4 @@ def _alternative(trainer: str, step: Step, kind: str, best: Prediction) -> Alter
     prediction = prediction_of(step)
     faster = kind == "trainer" and prediction.step_time_s < best.step_time_s
     why = "barely faster, and it needs code of your own" if faster else why_slower(prediction, best)
-    return Alternative(trainer=trainer, layout=step.layout, prediction=prediction, kind=kind, why=why)  # type: ignore[arg-type]
+    return Alternative(trainer=trainer, layout=step.layout, prediction=prediction, kind=kind, why=why)

@@ -59,7 +59,8 @@ def read_rows(path: Path) -> list[Row]:
 
 def doubts(row: Row) -> Iterator[str]:
     """What the row says that has no effect, and may be misspelt. Keys of the user's own, like no known one, pass."""
-    job, measured = (row[key] if isinstance(row.get(key), dict) else {} for key in ("job", "measured"))
+    parts: list[Row] = [row[key] if isinstance(row.get(key), dict) else {} for key in ("job", "measured")]
+    job, measured = parts
     framework = str(job.get("framework") or GENERIC).strip()
     if framework.lower() not in (GENERIC, *known_frameworks()):
         remedy = suggest(framework, known_frameworks())

@@ -124,7 +124,7 @@ def test_an_unfused_loss_holds_about_three_fp32_copies_of_the_logits():
         estimate("qwen2.5-7b", {"zero": 3, "loss": loss}, "dgx-a100", **keys) for loss in ("plain", "chunked")
     )
     copies = (plain.prediction.peak_allocated_gib - chunked.prediction.peak_allocated_gib) / (4096 * 152064 * 4 / GIB)
-    assert 2.5 < copies < 3.6
+    assert 2 < copies < 3.6  # less what the chunked loss and the head's gradient hold in its place
 
 
 def test_unfused_attention_holds_its_scores():
