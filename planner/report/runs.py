@@ -7,6 +7,7 @@ from statistics import median
 from typing import Any
 
 from planner.report import text
+from planner.workflows.runs import measured_number
 
 MEMORY_KEYS = {"allocated": "peak_allocated_gib", "reserved": "peak_reserved_gib"}
 
@@ -17,7 +18,7 @@ def show_runs(rows: Sequence[Mapping[str, Any]], answers: Sequence[Mapping[str, 
         if "error" in answer:
             continue
         measured = row["measured"] if isinstance(row.get("measured"), dict) else {}
-        time_s, memory_gib = _number(measured, "step_time_s"), _number(measured, "peak_memory_gib")
+        time_s, memory_gib = measured_number(row, "step_time_s"), measured_number(row, "peak_memory_gib")
         if time_s:
             errors.append(answer["step_time_s"] / time_s - 1)
         predicted_gib = answer[MEMORY_KEYS.get(str(measured.get("memory_kind")), "peak_memory_gib")]
@@ -38,8 +39,3 @@ def show_runs(rows: Sequence[Mapping[str, Any]], answers: Sequence[Mapping[str, 
     for answer in answers:
         if "error" in answer:
             text.paragraph(f"{answer['id']} was not priced: {answer['error']}")
-
-
-def _number(measured: Mapping[str, Any], key: str) -> float | None:
-    value = measured.get(key)
-    return float(value) if isinstance(value, int | float) and value > 0 else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -57,6 +58,11 @@ def read_rows(path: Path) -> list[Row]:
     return [{"id": where.rpartition(", ")[2]} | row for where, row in rows.read_rows(path)]
 
 
+def measured_number(row: Row, key: str) -> float | None:
+    value = row["measured"].get(key) if isinstance(row.get("measured"), dict) else None
+    return float(value) if isinstance(value, int | float) and 0 < value < 1e18 else None
+
+
 def doubts(row: Row) -> Iterator[str]:
     """What the row says that has no effect, and may be misspelt. Keys of the user's own, like no known one, pass."""
     parts: list[Row] = [row[key] if isinstance(row.get(key), dict) else {} for key in ("job", "measured")]
@@ -65,6 +71,9 @@ def doubts(row: Row) -> Iterator[str]:
     if framework.lower() not in (GENERIC, *known_frameworks()):
         remedy = suggest(framework, known_frameworks())
         yield f"'{framework:.40}' is not a known framework, so generic code is assumed. {remedy}"
+    for key in ("step_time_s", "peak_memory_gib"):
+        if measured.get(key) is not None and measured_number(row, key) is None:
+            yield f"measured.{key} is {measured[key]!r:.40}, and is ignored. Write a number above 0, with no unit."
     for prefix, keys, known in (("", row, ROW_KEYS), ("measured.", measured, MEASURED_KEYS)):
         for key in keys:
             if key not in known and (remedy := suggest(key, set(known) - set(keys), " ").strip()):
@@ -82,9 +91,9 @@ def run_of(row: Row, cluster: Cluster | None = None) -> Run:
     elif isinstance(hardware, dict):
         cluster = changed(cluster, **{key: hardware[key] for key in ("nodes", "devices_per_node") if hardware.get(key)})
     framework, year = job_keys.pop("framework", ""), job_keys.pop("year", PRESENT)
-    if not str(year).isdecimal():
+    if not re.fullmatch(r"\d{1,4}(\.0)?", str(year)):
         raise PlannerError("bad_value", f"job.year is {year!r}.", "Write a year, such as 2025.")
-    software = software_for(str(framework), int(year))
+    software = software_for(str(framework), int(float(year)))
     # Benchmarks balance their routers, so a run is taken to have done so unless it says otherwise.
     defaults = {"seq_len": model.default_seq_len, "precision": "bf16", "router_imbalance": 1}
     job = validate(Job, defaults | job_keys, "job")

@@ -30,6 +30,14 @@ def test_a_misspelling_in_recorded_runs_is_warned_of_once(cli, change, hint):
     assert done.err.count("warning") == 1 and "line 2" in done.err and f"Did you mean {hint}" in done.err
 
 
+@pytest.mark.parametrize("value", ["2 s", float("inf"), -1])
+def test_a_measurement_that_is_no_number_is_left_out_with_a_warning(cli, value):
+    row = ROW | {"job": ROW["job"] | {"year": 2024.0}, "measured": {"step_time_s": value}}
+    Path("runs.jsonl").write_text(json.dumps(row))
+    done = cli("estimate", "--runs", "runs.jsonl")
+    assert "measured.step_time_s" in done.err and "GiB" in done.out and "Median" not in done.out
+
+
 @pytest.mark.parametrize("command", ["recommend", "estimate"])
 @pytest.mark.parametrize("pin", ["all_reduce=halving-doubling", "all_gather=tree", "reduce_scatter=rnig"])
 def test_an_algorithm_that_nccl_cannot_be_told_is_refused(cli, command, pin):
