@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import gc
+import io
 import json
 import os
 import sys
@@ -55,6 +56,8 @@ def _fail(code: str, message: str, remedy: str, status: int) -> NoReturn:
 
 def main() -> None:
     gc.set_threshold(100_000)  # a search makes millions of small objects, and next to no cycles
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a console may lack ×, or a letter of a model's name
     try:
         status = app(standalone_mode=False, prog_name="planner")
         sys.stdout.flush()
@@ -66,6 +69,9 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(0)
     except Exception as error:
+        if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            _fail("unwritable_file", f"Cannot write the output: {error.strerror}.", "Free some space.", BAD_INPUT)
         if isinstance(error, OSError) and error.filename and error.errno in _BAD_PATH:
             _fail("unreadable_file", f"Cannot use {error.filename}: {error.strerror}.", "Check the path.", BAD_INPUT)
         if getattr(error, "exit_code", None) == BAD_INPUT:  # typer's usage errors, whose class is private

@@ -7,13 +7,25 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from . import completion
+
 _MODEL_HELP = "A config.json or its folder, a profile, a plan, file.py:factory, a built-in name or a Hugging Face id."
 
-Model = Annotated[str, Argument(metavar="MODEL", help=_MODEL_HELP, show_default=False)]
-OptionalModel = Annotated[str | None, Argument(metavar="[MODEL]", help=_MODEL_HELP, show_default=False)]
+Model = Annotated[
+    str, Argument(metavar="MODEL", help=_MODEL_HELP, show_default=False, autocompletion=completion.models)
+]
+OptionalModel = Annotated[
+    str | None, Argument(metavar="[MODEL]", help=_MODEL_HELP, show_default=False, autocompletion=completion.models)
+]
 PlanFile = Annotated[Path, Argument(metavar="PLAN", help="A saved plan.", show_default=False)]
 Cluster = Annotated[
-    str | None, Option("--cluster", metavar="C", help="A built-in name, a count and a device, 'local', or a file.")
+    str | None,
+    Option(
+        "--cluster",
+        metavar="C",
+        help="A built-in name, a count and a device, 'local', or a file.",
+        autocompletion=completion.clusters,
+    ),
 ]
 Nodes = Annotated[int | None, Option("--nodes", metavar="N", help="Number of nodes.")]
 DevicesPerNode = Annotated[int | None, Option("--devices-per-node", metavar="D", help="Devices used in each node.")]
@@ -23,13 +35,29 @@ Hosts = Annotated[
 SeqLen = Annotated[str | None, Option("--seq-len", metavar="S", help="Tokens per sequence, as 8192 or 8k.")]
 GlobalBatch = Annotated[str | None, Option("--global-batch", metavar="B", help="Sequences or samples per step.")]
 BatchTokens = Annotated[str | None, Option("--batch-tokens", metavar="T", help="Tokens per step, as 4M (4 × 2^20).")]
-Precision = Annotated[str | None, Option("--precision", metavar="P", help="fp32, fp16, bf16 (default) or fp8.")]
+Precision = Annotated[
+    str | None,
+    Option("--precision", metavar="P", help="fp32, fp16, bf16 (default) or fp8.", autocompletion=completion.precisions),
+]
 Target = Annotated[
     str | None,
-    Option("--target", metavar="T", help="megatron, deepspeed, torchtitan, accelerate, pytorch or any (default)."),
+    Option(
+        "--target",
+        metavar="T",
+        help="megatron, deepspeed, torchtitan, accelerate, pytorch or any (default).",
+        autocompletion=completion.targets,
+    ),
 ]
-Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="An input; see `planner list keys`.")]
-Fix = Annotated[list[str] | None, Option("--fix", metavar="KEY=VALUE", help="Pin a layout key to a value or a list.")]
+Set = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="An input; see `planner list keys`.", autocompletion=completion.inputs),
+]
+Fix = Annotated[
+    list[str] | None,
+    Option(
+        "--fix", metavar="KEY=VALUE", help="Pin a layout key to a value or a list.", autocompletion=completion.decisions
+    ),
+]
 Allow = Annotated[list[str] | None, Option("--allow", metavar="NAME", help="Permit a lossy or stale method.")]
 Tokens = Annotated[str | None, Option("--tokens", metavar="T", help="Tokens in the whole run, as 2T: days and cost.")]
 Output = Annotated[Path | None, Option("-o", "--output", metavar="FILE", help="Save the result.")]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from planner.plan.document import Plan
 from planner.plan.job import Job
 from planner.plan.layout import Layout
 from planner.workflows.estimate import estimate_plan
-from planner.workflows.inputs import Inputs, gather_inputs
+from planner.workflows.inputs import Inputs, gather_inputs, with_settings
 from planner.workflows.recommend import TOP, recommend_plan
 
 
@@ -26,8 +27,8 @@ def recommend(
     **keys: Any,
 ) -> Plan:
     """The fastest plan that fits. `keys` are those of `--set`, as in `nodes=16, seq_len=8192, fix={"tp": 8}`."""
-    if top < 0:
-        raise PlannerError("bad_value", f"top is {top}.", "Use 0 or more.")
+    if not isinstance(top, int) or top < 0:
+        raise PlannerError("bad_value", f"top is {top!r}.", "Use 0 or more.")
     return recommend_plan(_inputs(model, cluster, job, keys), top)
 
 
@@ -39,13 +40,29 @@ def estimate(
     **keys: Any,
 ) -> Plan:
     """The price of one layout. Keys that `layout` leaves out, or at their defaults, are filled in."""
+    inputs = _inputs(model, cluster, job, keys)
     if isinstance(layout, Layout):
+        if inputs.plan and layout == inputs.plan.layout:
+            return estimate_plan(inputs)
+        if inputs.plan:  # a whole layout replaces the saved one, and its pins
+            fix = {key: value for key, value in inputs.job.fix.items() if inputs.plan.job.fix.get(key) != value}
+            inputs = replace(inputs, plan=None, job=inputs.job.model_copy(update={"fix": fix}))
         layout = {key: value for key, value in vars(layout).items() if value != getattr(Layout, key)}
-    fix = {**(job.fix if job else {}), **keys.get("fix", {}), **(layout or {})}
-    return estimate_plan(_inputs(model, cluster, job, keys | {"fix": fix}))
+    return estimate_plan(with_settings(inputs, {"fix": layout}))
 
 
 def _inputs(
     model: str | Path | Model | Plan, cluster: str | Path | Cluster | None, job: Job | None, keys: Mapping[str, Any]
 ) -> Inputs:
-    return gather_inputs(model, cluster, {**(job.model_dump(exclude_unset=True) if job else {}), **keys})
+    given = (
+        ("model", model, (str, Path, Model, Plan)),
+        ("cluster", cluster, (str, Path, Cluster)),
+        ("job", job, (Job,)),
+    )
+    for name, value, kinds in given:
+        if value is not None and not isinstance(value, kinds):
+            remedy = f"Pass a {' or a '.join(kind.__name__ for kind in kinds)}."
+            raise PlannerError("bad_value", f"{name} is a {type(value).__name__}.", remedy)
+    settings = job.model_dump(exclude_unset=True) if job else {}
+    pins = {f"job.fix.{key}": value for key, value in settings.pop("fix", {}).items()}  # `fix=` adds to the job's
+    return gather_inputs(model, cluster, settings | pins | dict(keys))

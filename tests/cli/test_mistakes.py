@@ -1,10 +1,15 @@
 """Slips at the command line: each gets a message, and none costs the user a file."""
 
 import json
+import os
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+
+import planner
 
 GPT2 = shlex.split("gpt2 --cluster dgx-h100")
 ROW = {"model": "gpt2", "cluster": "dgx-h100", "job": {"global_batch": 8, "framework": "megatron"}}
@@ -114,3 +119,36 @@ def test_an_edited_split_is_never_ignored(cli, command, status):
     Path("plan.json").write_text(json.dumps(plan | {"layout": plan["layout"] | {"split": "5/7"}}))
     done = cli(command, "plan.json")
     assert done.status == status and "split is 5/7" in " ".join((done.out + done.err).split())
+
+
+def test_the_api_keeps_both_kinds_of_pin_and_lets_a_layout_replace_a_plan_s():
+    plan = planner.estimate("gpt2", "dgx-h100", planner.Job(fix={"pp": 2}), fix={"tp": 2})
+    assert (plan.layout.dp, plan.layout.tp, plan.layout.pp) == (2, 2, 2)
+    other = planner.estimate(plan, layout=planner.Layout(tp=4)).layout
+    assert (other.dp, other.tp, other.pp) == (2, 4, 1)
+    with pytest.raises(planner.PlannerError, match="job is a Layout"):
+        planner.estimate("gpt2", "dgx-h100", other)
+
+
+def test_a_console_without_our_characters_still_gets_the_plan():
+    command = [sys.executable, "-m", "planner", "estimate", *GPT2]
+    done = subprocess.run(command, env=os.environ | {"PYTHONIOENCODING": "cp437"}, capture_output=True, check=True)
+    assert b"gpt2 on 8 ? h100-sxm" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("recommend gpt3", "gpt3-175b"),
+        ("recommend gpt2 --cluster gb2", "gb200-nvl72"),
+        ("estimate gpt2 --target deep", "deepspeed"),
+        ("estimate gpt2 --precision b", "bf16"),
+        ("estimate gpt2 --set job.opt", "job.optimizer="),
+        ("estimate gpt2 --fix micro", "micro_batch="),
+    ],
+)
+def test_the_shell_completes_values(cli, monkeypatch, typed, offered):
+    monkeypatch.setenv("_PLANNER_COMPLETE", "complete_bash")
+    monkeypatch.setenv("COMP_WORDS", f"planner {typed}")
+    monkeypatch.setenv("COMP_CWORD", str(len(typed.split())))
+    assert cli().out.split() == [offered]
