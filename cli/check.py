@@ -33,16 +33,15 @@ def command(
         updated = bool(update and findings and fresh)
         if updated and fresh:
             save_plan(fresh, path)
-        results.append(
-            {"path": str(path), "ok": not findings, "updated": updated, "findings": [f._asdict() for f in findings]}
-        )
+        found = [finding._asdict() for finding in findings]
+        results.append({"path": str(path), "passed": not findings, "updated": updated, "findings": found})
         if not as_json:
             text.line(f"{'updated' if updated else 'FAILED ' if findings else 'ok     '} {path}", bold=bool(findings))
             for finding in findings:
                 text.paragraph(finding.message, " " * 10)
-    passed = all(result["ok"] or result["updated"] for result in results)
+    passed = all(result["passed"] or result["updated"] for result in results)
     if as_json:
-        print(to_json({"ok": passed, "plans": results}), end="")
+        print(to_json({"passed": passed, "plans": results}), end="")
     elif not passed and not update:
         text.line("If the change is intended, run the same command with --update.")
     raise Exit(0 if passed else CHECK_FAILED)

@@ -21,16 +21,16 @@ Architecture = Literal["volta", "turing", "ampere", "ada", "hopper", "blackwell"
 class Device(Record):
     """Rates are dense peaks, and link speeds are for one direction. A built-in `name` supplies the absent keys."""
 
-    name: str = Field(min_length=1, max_length=200)
+    name: str = Field(min_length=1, max_length=200, description="a built-in one supplies the absent keys")
     architecture: Architecture = Field(description="the nearest generation, which decides the kernels that run")
     sms: Count = Field(gt=0, le=10**5, description="streaming multiprocessors or compute units")
     fp32_tflops: Tflops = Field(ge=1e-3, description="without tensor cores")
     fp16_tflops: Tflops = Field(ge=1e-3, description="16-bit matrix multiplication, accumulating in fp32")
-    fp8_tflops: Tflops | None = Field(None, ge=1e-3)
-    bf16: bool = True
+    fp8_tflops: Tflops | None = Field(None, ge=1e-3, description="8-bit matrix multiplication, if it has any")
+    bf16: bool = Field(True, description="whether it has bf16 arithmetic")
     matmul_efficiency: float = Field(0.75, ge=1e-3, le=1, description="the best large matmul's share of the peak")
     memory_gib: GiB = Field(ge=1e-3, description="the total that nvidia-smi shows")
-    memory_tb_s: TBPerS = Field(ge=1e-6)
+    memory_tb_s: TBPerS = Field(ge=1e-6, description="the bandwidth of that memory")
     scale_up_gb_s: GBPerS = Field(0, ge=0, description="all of its NVLink or xGMI links; 0 if it has none")
     host_gb_s: GBPerS = Field(31.5, ge=1e-3, description="the link to the CPU")
     intra_node: IntraNode = Field("pcie", description="the slowest link that a full node of them is sold with")

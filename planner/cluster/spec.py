@@ -36,16 +36,16 @@ _AsTyped = BeforeValidator(_choice)
 class Calibration(Record):
     """Fitted by `calibrate` or `cluster probe`. Each scale multiplies a time, so above 1 is slower than the model."""
 
-    compute_scale: float = Field(1, ge=0.01, le=100, description="kernels")
-    host_scale: float = Field(1, ge=0.01, le=100, description="the host's work to launch them")
+    compute_scale: float = Field(1, ge=0.01, le=100, description="the time of kernels")
+    host_scale: float = Field(1, ge=0.01, le=100, description="the host's work to launch kernels")
     intra_node_scale: float = Field(1, ge=0.01, le=1000, description="time per byte inside a node")
     intra_node_latency_scale: float = Field(1, ge=0.01, le=1000, description="latency inside a node")
     network_scale: float = Field(1, ge=0.01, le=1000, description="time per byte between nodes")
     network_latency_scale: float = Field(1, ge=0.01, le=1000, description="latency between nodes")
-    all_gather_scale: float = Field(1, ge=0.01, le=100, description="its time per byte on any link, on top of those")
-    reduce_scatter_scale: float = Field(1, ge=0.01, le=100, description="likewise; about 2 under gloo")
-    all_to_all_scale: float = Field(1, ge=0.01, le=100, description="likewise")
-    send_recv_scale: float = Field(1, ge=0.01, le=100, description="likewise")
+    all_gather_scale: float = Field(1, ge=0.01, le=100, description="all-gather's time per byte, on any link")
+    reduce_scatter_scale: float = Field(1, ge=0.01, le=100, description="reduce-scatter's; about 2 under gloo")
+    all_to_all_scale: float = Field(1, ge=0.01, le=100, description="all-to-all's time per byte")
+    send_recv_scale: float = Field(1, ge=0.01, le=100, description="a send's time per byte")
     memory_offset_gib: float = Field(0, ge=-64, le=64, description="added to each device's peak")
 
 
@@ -83,14 +83,14 @@ class Cluster(Record):
     host_memory_gib: GiB = Field(1024, gt=0, description="RAM of one node")
 
     intra_node: Annotated[IntraNode, _AsTyped] = Field("pcie", description="nvswitch, nvlink, xgmi or pcie")
-    intra_node_gb_s: GBPerS | None = Field(None, ge=1e-3, description="that link, if not at the device's own speed")
+    intra_node_gb_s: GBPerS | None = Field(None, ge=1e-3, description="the speed of intra_node, if not the device's")
     nvlink_domain: Count | None = Field(
         None, gt=0, description="devices that NVLink joins, if not one node's: 72, or 2"
     )
     devices_per_pcie_switch: Count = Field(1, gt=0, description="devices that share one PCIe link to the CPU")
 
     nics_per_node: Count = Field(1, ge=0, le=4096, description="NICs that carry training traffic")
-    nic_gbps: Gbps = Field(100, ge=1e-3, description="speed of each")
+    nic_gbps: Gbps = Field(100, ge=1e-3, description="speed of each NIC")
     fabric: Annotated[Fabric, _AsTyped] = Field(
         "tcp", description="infiniband, roce, efa, slingshot, omnipath, tcp or gpudirect-tcp"
     )
@@ -161,11 +161,7 @@ class Cluster(Record):
         if self.devices > MAX_DEVICES:
             message = f"{self.devices:,} devices are over the limit of {MAX_DEVICES:,}."
             raise PlannerError("over_limit", message, "Use fewer nodes.")
-        if self.model_fields_set >= {
-            "intra_node",
-            "fabric",
-            "devices_per_node",
-        }:  # else the loader has yet to guess them
+        if self.model_fields_set >= {"intra_node", "fabric", "devices_per_node"}:  # else they are yet to be guessed
             self._check_nodes()
             self._check_tiers()
         return self

@@ -94,7 +94,7 @@ class Lossy(Record):
     convergence: str = Field(description="what its sources show, and under which assumptions")
     against: str = Field(description="the lossless plan that it is compared with")
     lossless_step_time_s: float
-    break_even_steps: float = Field(description="it may take so many times the steps before its gain is gone")
+    break_even_step_ratio: float = Field(description="it may take so many times the steps before its gain is gone")
 
 
 class Alternative(Record):

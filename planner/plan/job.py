@@ -22,16 +22,20 @@ class Job(Record):
 
     seq_len: int | None = Field(None, gt=0, le=MAX_SEQ_LEN, description="tokens per sequence")
     global_batch: int | None = Field(None, gt=0, le=2**31, description="sequences or samples per optimizer step")
-    precision: Precision | None = Field(None, description="bf16 by default; fp16 on a device without it")
-    target: str = Field("any", description="the trainer to plan for")
-    optimizer: Optimizer = Field("adamw", description="sgd has momentum")
-    attention: AttentionKernel | None = Field(None, description="by default, the trainer's kernel for the device")
+    precision: Precision | None = Field(None, description="fp32, fp16, bf16 or fp8; bf16 if the device has it")
+    target: str = Field("any", description="the trainer to plan for (`planner list targets`), or any")
+    optimizer: Optimizer = Field("adamw", description="adamw, adamw-8bit, adafactor, sgd (with momentum) or muon")
+    attention: AttentionKernel | None = Field(
+        None, description="unfused, flash1, flash2, flash3 or cudnn; by default the trainer's own"
+    )
     compile: bool = Field(False, description="whether torch.compile fuses each block")
-    adapter: Literal["none", "lora", "qlora"] = Field("none", description="trains adapters on the blocks' matmuls only")
+    adapter: Literal["none", "lora", "qlora"] = Field("none", description="none, lora or qlora, on the blocks' matmuls")
     adapter_rank: int = Field(16, gt=0, le=4096, description="the adapters' rank")
     frozen_layers: int = Field(0, ge=0, description="leading blocks that are not trained, with the embedding")
     mtp_layers: int = Field(0, ge=0, le=8, description="multi-token prediction layers after the last block")
-    mean_document_len: int | None = Field(None, gt=0, description="in packed sequences that attend within documents")
+    mean_document_len: int | None = Field(
+        None, gt=0, description="tokens, if packed documents attend only within themselves"
+    )
     router_imbalance: float = Field(1.2, ge=1, le=64, description="the busiest expert rank's tokens over the mean")
     memory_margin: float = Field(0.05, ge=0, lt=1, description="the share of device memory that a plan leaves free")
     fix: dict[str, Choice | list[Choice]] = Field({}, description="layout keys pinned to a value or a list")

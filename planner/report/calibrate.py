@@ -18,7 +18,7 @@ def calibration_document(result: Calibrated) -> dict[str, Any]:
         "error_after": after,
         "calibration": result.cluster.calibration.model_dump(),
         "measurements": list(map(asdict, result.fits)),
-        "warnings": result.warnings,
+        "notes": result.warnings,
     }
 
 

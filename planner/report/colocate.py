@@ -41,7 +41,7 @@ def show_colocation(result: Colocation) -> None:
         if (loss := mean(ratios)) > 1.0005:
             text.paragraph(f"Handing out the hosts in order would add {loss - 1:.1%} to the mean step.")
     if traffic := [
-        [job.plan, _LINKS[each.link], text.size(each.sent_bytes), f"{each.busy:.0%}"]
+        [job.plan, _LINKS[each.tier], text.size(each.sent_bytes), f"{each.utilisation:.0%}"]
         for job in jobs
         for each in job.traffic
     ]:

@@ -58,7 +58,7 @@ def _fields(comparison: Comparison, inputs: Inputs) -> dict[str, str]:
 
 
 def _row(method: Ranked) -> list[str]:
-    ratio = method.break_even_steps
+    ratio = method.break_even_step_ratio
     pays = f"{method.pays} {method.threshold_gbps:,g} Gb/s" if method.threshold_gbps else method.pays
     return [
         method.name + " *" * (not method.lossless),

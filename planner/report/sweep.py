@@ -74,8 +74,8 @@ def _figures(point: Point, rate: str) -> dict[str, str]:
         cells["step"] = text.seconds(prediction.step_time_s)
         cells[rate] = text.figure(prediction.tokens_per_s or prediction.samples_per_s)
         cells |= {"MFU": f"{prediction.mfu:.1%}", "GiB": f"{prediction.peak_memory_gib:.1f}"}
-    if point.efficiency:
-        cells["scaling"] = f"{point.efficiency:.0%}"
+    if point.scaling_efficiency:
+        cells["scaling"] = f"{point.scaling_efficiency:.0%}"
     if budget := point.budget:
         cells["days"] = "–".join(map(text.figure, budget.days_range))
         cells |= {"cost": "–".join(map(rough, budget.cost_range))} if budget.cost_range else {}
@@ -112,10 +112,10 @@ def _size_text(point: Point) -> str:
 
 
 def _scaling_text(sweep: Sweep, series: Series) -> str:
-    if series.fewest_nodes is None or series.scales_to is None:
+    if series.smallest is None or series.scales_to is None:
         return "No size has a plan."
-    least = " Nothing smaller was tried." if series.fewest_nodes == series.points[0] else ""
-    fewest = f"Fewest that fit: {_size_text(sweep.points[series.fewest_nodes])}.{least}"
+    least = " Nothing smaller was tried." if series.smallest == series.points[0] else ""
+    fewest = f"Fewest that fit: {_size_text(sweep.points[series.smallest])}.{least}"
     fitting = [index for index in series.points if sweep.points[index].prediction]
     last = _size_text(sweep.points[series.scales_to])
     if series.scales_to == fitting[-1]:
@@ -175,7 +175,7 @@ def _record(point: Point) -> dict[str, Any]:
         **ranged(point.budget, "cost", "cost_range", "cost_{}".format),
         **take(point.budget, "device_hours", "goodput"),
         "lossy": point.lossy and point.lossy.method,
-        **take(point, "efficiency", "reason"),
+        **take(point, "scaling_efficiency", "reason"),
     }
 
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from planner.cluster.device import builtin_devices, load_device
+from planner.cluster.device import Device, builtin_devices, load_device
 from planner.cluster.load import builtin_clusters, load_cluster
-from planner.cluster.spec import Cluster
+from planner.cluster.spec import Calibration, Cluster
 from planner.errors import PlannerError, suggest
+from planner.files import Record
 from planner.model.load import builtin_models, load_model
 from planner.plan.job import Job
 from planner.plan.keys import LAYOUT_KEYS
@@ -17,6 +18,7 @@ from planner.targets.registry import TARGETS
 
 Row = dict[str, Any]
 _NOT_SET = ("format", "assumed", "source", "fix")  # written by the planner, or given by a flag of its own
+_GUESSED = ("devices_per_node", "host_memory_gib", "intra_node", "nics_per_node", "nic_gbps", "fabric")
 
 
 def _models() -> Iterator[Row]:
@@ -44,14 +46,23 @@ def _targets() -> Iterator[Row]:
 
 
 def _keys() -> Iterator[Row]:
-    for part, record in (("job", Job), ("cluster", Cluster)):
+    """A key that the loader guesses, or takes from a built-in device, is shown without a default."""
+    parts: dict[str, type[Record]] = {
+        "job": Job,
+        "cluster": Cluster,
+        "cluster.device": Device,
+        "cluster.calibration": Calibration,
+    }
+    for part, record in parts.items():
         for name, field in record.model_fields.items():
             if name not in _NOT_SET:
-                default = field.default if isinstance(field.default, bool | int | float | str) else None
+                constant = isinstance(field.default, bool | int | float | str)
+                default = field.default if constant and name not in _GUESSED and record is not Device else None
                 yield {"name": f"{part}.{name}", "flag": "--set", "default": default, "meaning": field.description}
     for name, meaning in (
         ("job.batch_tokens", "tokens per step, in place of job.global_batch"),
         ("cluster.devices", "devices in all, in place of cluster.nodes"),
+        ("cluster.groups.N.KEY", "a key of one node group, counted from 0"),
         ("model.KEY", "any key of the model's Hugging Face config, or its name"),
     ):
         yield {"name": name, "flag": "--set", "default": None, "meaning": meaning}

@@ -29,9 +29,9 @@ MAX_JOBS = 32
 class Traffic:
     """Out of the job's busiest node, leaf, pod or site, in one step."""
 
-    link: str
+    tier: str
     sent_bytes: float
-    busy: float  # the share of the step
+    utilisation: float  # the share of the step for which that link is busy
 
 
 @dataclass(frozen=True)

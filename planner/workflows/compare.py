@@ -58,7 +58,7 @@ class Ranked:
     threshold_gbps: float | None  # for `below` and `above`
     targets: list[str]  # that can launch it for this job
     fix: Keys | None  # the layout keys for that
-    break_even_steps: float | None  # of a lossy method: the best lossless step time over its own
+    break_even_step_ratio: float | None  # of a lossy method: the best lossless step time over its own
     convergence: str | None
 
 
@@ -167,7 +167,7 @@ def compare(inputs: Inputs, servers: int | None = None, jitter: float | None = N
     ranked = [_ranked(inputs, setup, method, times_s) for method in methods]
     lossless_s = min((not each.fits, each.step_time_s) for each in ranked if each.lossless)[1]
     ranked = [
-        each if each.lossless else replace(each, break_even_steps=lossless_s / each.step_time_s) for each in ranked
+        each if each.lossless else replace(each, break_even_step_ratio=lossless_s / each.step_time_s) for each in ranked
     ]
     gradient_bytes = sum(replicas.sizes_bytes)
     all_reduce_s = wires.collective("all_reduce", gradient_bytes).time_s
@@ -230,7 +230,7 @@ def _ranked(inputs: Inputs, setup: Setup, method: Method, times_s: dict[str, lis
         threshold_gbps=threshold_gbps,
         targets=targets,
         fix={"zero": 0} | keys if targets and keys is not None else None,
-        break_even_steps=None,
+        break_even_step_ratio=None,
         convergence=lossy.convergence if lossy else None,
     )
 

@@ -19,7 +19,7 @@ class Link(Record):
     """The links out of one device, node, leaf, pod or site, under the stage that keeps them busiest."""
 
     tier: str = Field(description="device: its link to the others in its node or NVLink domain")
-    bytes: float = Field(description="sent in a step")
+    sent_bytes: float = Field(description="in a step")
     busy_s: dict[str, float] = Field(description="at the line rate, by kind of traffic")
     utilisation: float = Field(description="that time over the step's")
 
@@ -35,7 +35,7 @@ def links_of(step: Step) -> list[Link]:
         for tier, size_bytes in sent_bytes.items():
             share = sum(busy_s[tier].values()) / step.time_s
             if share > (busiest[tier].utilisation if tier in busiest else 0):
-                busiest[tier] = Link(tier=tier, bytes=size_bytes, busy_s=busy_s[tier], utilisation=share)
+                busiest[tier] = Link(tier=tier, sent_bytes=size_bytes, busy_s=busy_s[tier], utilisation=share)
     return [busiest[tier] for tier in TIERS if tier in busiest]
 
 

@@ -56,7 +56,7 @@ def lossy_of(step: Step) -> Lossy | None:
         convergence=LOSSY[name].convergence,
         against="the same layout without it",
         lossless_step_time_s=lossless_s,
-        break_even_steps=lossless_s / step.time_s,
+        break_even_step_ratio=lossless_s / step.time_s,
     )
 
 

@@ -51,7 +51,7 @@ def chosen_plan(contest: Contest, entries: list[Entry], top: int = TOP, report: 
     rival, rival_step = _best_finalist(exact, rivals, top, _quiet)
     if step.time_s > rival_step.time_s * (1 - lossy.WORTH) and not lossy.is_pinned(job):
         return rival.model_copy(update={"job": job}), rival_step
-    against = {"lossless_step_time_s": rival_step.time_s, "break_even_steps": rival_step.time_s / step.time_s}
+    against = {"lossless_step_time_s": rival_step.time_s, "break_even_step_ratio": rival_step.time_s / step.time_s}
     marked = plan.lossy.model_copy(update=against | {"against": "the best lossless plan"})
     return plan.model_copy(update={"lossy": marked}), step
 

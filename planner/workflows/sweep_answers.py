@@ -28,7 +28,7 @@ class Point(Record):
     prediction: Prediction | None = None
     budget: Budget | None = None
     lossy: Lossy | None = None
-    efficiency: float | None = Field(None, description="throughput per device over the best of its series")
+    scaling_efficiency: float | None = Field(None, description="throughput per device over the best of its series")
     notes: list[str] = Field([], description="assumptions and warnings, as sentences")
 
     @property
@@ -45,8 +45,8 @@ class Series(Record):
 
     at: dict[str, Any] = Field(description="the other keys' values")
     points: list[int] = Field(description="the smallest first")
-    fewest_nodes: int | None = Field(description="the smallest point that fits")
-    scales_to: int | None = Field(description="the largest point with an efficiency of 0.8 or more")
+    smallest: int | None = Field(description="the smallest point that fits")
+    scales_to: int | None = Field(description="the largest point with a scaling efficiency of 0.8 or more")
 
 
 class Sweep(Record):
@@ -67,10 +67,10 @@ def answered(model: str, keys: list[str], points: Sequence[Point], deadline_days
         rates = {index: points[index].throughput / (points[index].devices or 1) for index in fitting}
         shares = {index: rate / max(rates.values()) for index, rate in rates.items()}
         for index, share in shares.items():
-            points[index] = points[index].model_copy(update={"efficiency": share})
+            points[index] = points[index].model_copy(update={"scaling_efficiency": share})
         scales_to = next((index for index in reversed(fitting) if shares[index] >= PAYS), None)
-        fewest = next(iter(fitting), None)
-        series.append(Series(at=dict(others), points=members, fewest_nodes=fewest, scales_to=scales_to))
+        smallest = next(iter(fitting), None)
+        series.append(Series(at=dict(others), points=members, smallest=smallest, scales_to=scales_to))
     planned = [index for index, point in enumerate(points) if point.prediction]
     return Sweep(
         model=model,

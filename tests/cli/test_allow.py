@@ -21,7 +21,7 @@ def test_an_allowed_method_is_chosen_and_marked(cli, name):
     plan = json.loads(Path("plan.json").read_text())
     assert exact["lossy"] is None and name in (plan["layout"]["compression"], plan["layout"]["sync"])
     gain = exact["prediction"]["step_time_s"] / plan["prediction"]["step_time_s"]
-    assert plan["lossy"]["break_even_steps"] == pytest.approx(gain) and gain > 1.5
+    assert plan["lossy"]["break_even_step_ratio"] == pytest.approx(gain) and gain > 1.5
     assert f"LOSSY   {name}" in text and "Convergence:" in text
     assert cli("check", "plan.json", "--exact").status == 0
     assert "which is lossy" in cli("export", "plan.json").out

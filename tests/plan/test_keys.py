@@ -47,3 +47,10 @@ def test_balanced_blocks_differ_by_one_between_chunks_and_between_ranks(blocks, 
     assert sum(counts) == blocks
     assert max(counts) - min(counts) <= 1
     assert max(ranks) - min(ranks) <= 1
+
+
+def test_every_listed_key_is_described(cli):
+    keys = {row["name"]: row for row in cli("list", "keys", "--json").json["keys"]}
+    assert all(row["meaning"] for row in keys.values())
+    assert {"cluster.device.memory_gib", "cluster.calibration.host_scale"} <= set(keys)
+    assert keys["cluster.host_memory_gib"]["default"] is None  # it is guessed from the devices

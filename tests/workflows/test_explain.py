@@ -88,7 +88,7 @@ def test_a_ring_sends_twice_the_gradients():
                             layout={"zero": 0, "all_reduce": "ring"})  # fmt: skip
     (link,) = links_of(step_of(plan))
     assert link.tier == "node"
-    assert link.bytes == pytest.approx(2 * 3 / 4 * 4 * 124_439_808, rel=0.07)  # a protocol's flags take up to 1/16
+    assert link.sent_bytes == pytest.approx(2 * 3 / 4 * 4 * 124_439_808, rel=0.07)  # LL128's flags take up to 1/16
 
 
 LAYOUTS = [
