@@ -5,13 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Annotated
 
-import typer
 from typer import Argument
 
 from planner.errors import PlannerError
 
-from . import options
-from .cluster import cluster_settings
+from . import flags, options
 
 
 def command(
@@ -19,14 +17,14 @@ def command(
     cluster: options.Cluster = None,
     nodes: options.Nodes = None,
     devices_per_node: options.DevicesPerNode = None,
-    settings: options.Set = None,
+    set_: options.Set = None,
     output: options.Output = None,
     as_json: options.Json = False,
 ) -> None:
     """Fit a cluster file to your own measurements."""
     from planner.cluster.load import load_cluster
     from planner.cluster.save import save_cluster
-    from planner.files import check_outputs, to_json
+    from planner.files import check_outputs
     from planner.report import text
     from planner.report.calibrate import calibration_document, show_calibration
     from planner.workflows.calibrate import calibrate, read_measurements
@@ -34,14 +32,14 @@ def command(
     if not cluster:
         raise PlannerError("missing_cluster", "No cluster was given.", "Add the one that was measured, with --cluster.")
     check_outputs([output], files)
-    hardware = load_cluster(cluster, **cluster_settings(settings, nodes, devices_per_node))
+    hardware = load_cluster(cluster, **flags.cluster_settings(set_, nodes, devices_per_node))
     result = calibrate(hardware, read_measurements(files, hardware))
     if output:
         save_cluster(result.cluster, output)
     for warning in result.warnings:
         text.warn(warning)
     if as_json:
-        typer.echo(to_json(calibration_document(result)), nl=False)
+        flags.print_json(calibration_document(result))
         return
     show_calibration(result)
     text.line()

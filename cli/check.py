@@ -7,9 +7,9 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from planner.errors import CHECK_FAILED, PlannerError
+from planner.errors import CHECK_FAILED
 
-from . import options
+from . import flags, options
 
 
 def command(
@@ -20,12 +20,11 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Check that saved plans still launch, fit and win, as in CI."""
-    from planner.files import to_json
     from planner.plan.store import load_plan, save_plan
     from planner.report import text
     from planner.workflows.check import check_plan
 
-    share, results = _share(tolerance), []
+    share, results = flags.share_of(tolerance, "--tolerance"), []
     for path in plans:  # a bad file is refused before any is searched or replaced
         load_plan(path)
     for path in plans:
@@ -41,18 +40,7 @@ def command(
                 text.paragraph(finding.message, " " * 10)
     passed = all(result["passed"] or result["updated"] for result in results)
     if as_json:
-        print(to_json({"passed": passed, "plans": results}), end="")
+        flags.print_json({"passed": passed, "plans": results})
     elif not passed and not update:
         text.line("If the change is intended, run the same command with --update.")
     raise Exit(0 if passed else CHECK_FAILED)
-
-
-def _share(typed: str) -> float:
-    number = typed.strip().removesuffix("%")
-    try:
-        share = float(number) / (100 if "%" in typed else 1)
-    except ValueError:
-        share = -1
-    if not (0 <= share < 1 or ("%" in typed and 1 <= share < 1e6)):
-        raise PlannerError("bad_value", f"--tolerance is '{typed}'.", "Write a share, such as 1% or 0.01.")
-    return share

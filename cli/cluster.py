@@ -4,23 +4,14 @@ from __future__ import annotations
 
 import shlex
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument
 
-from . import options
-from .flags import pairs
+from . import flags, options
 
 command = typer.Typer(help="Describe a cluster.", rich_markup_mode=None)
-
-
-def cluster_settings(settings: list[str] | None, nodes: int | None, devices_per_node: int | None) -> dict[str, Any]:
-    """`--set cluster.KEY=VALUE` and its two short forms, for the commands that take no model."""
-    typed = pairs("--set", settings)
-    keys = {key.lower().replace("-", "_").removeprefix("cluster."): value for key, value in typed.items()}
-    named = {"nodes": nodes, "devices_per_node": devices_per_node}
-    return keys | {key: value for key, value in named.items() if value is not None}
 
 
 @command.command()
@@ -29,7 +20,7 @@ def show(
     nodes: options.Nodes = None,
     devices_per_node: options.DevicesPerNode = None,
     hosts: options.Hosts = None,
-    settings: options.Set = None,
+    set_: options.Set = None,
     output: options.Output = None,
     as_json: options.Json = False,
 ) -> None:
@@ -37,16 +28,15 @@ def show(
     from planner.cluster.hosts import with_hosts
     from planner.cluster.load import load_cluster
     from planner.cluster.save import save_cluster
-    from planner.files import to_json
     from planner.report.cluster import show_cluster
 
-    loaded = load_cluster(cluster, **cluster_settings(settings, nodes, devices_per_node))
+    loaded = load_cluster(cluster, **flags.cluster_settings(set_, nodes, devices_per_node))
     if hosts is not None:
         loaded = with_hosts(loaded, hosts)
     if output:
         save_cluster(loaded, output)
     if as_json:
-        typer.echo(to_json(loaded.model_dump(mode="json")), nl=False)
+        flags.print_json(loaded.model_dump(mode="json"))
     else:
         show_cluster(loaded)
 
@@ -58,14 +48,14 @@ def import_files(
     ],
     nodes: options.Nodes = None,
     devices_per_node: options.DevicesPerNode = None,
-    settings: options.Set = None,
+    set_: options.Set = None,
     output: options.Output = None,
     as_json: options.Json = False,
 ) -> None:
     """Build a cluster file from what your own tools print."""
     from planner.cluster.load import assumptions
     from planner.cluster.save import save_cluster
-    from planner.files import check_outputs, to_json
+    from planner.files import check_outputs
     from planner.report import text
     from planner.report.cluster import show_cluster, show_evidence
     from planner.workflows.cluster_import import import_cluster, read_evidence
@@ -73,13 +63,13 @@ def import_files(
     check_outputs([output], files)
     found = read_evidence(files)
     name = output.stem if output else "imported"
-    cluster = import_cluster(found, name, cluster_settings(settings, nodes, devices_per_node))
+    cluster = import_cluster(found, name, flags.cluster_settings(set_, nodes, devices_per_node))
     if output:
         save_cluster(cluster, output)
     for warning in found.warnings + (assumptions(cluster) if as_json else []):
         text.warn(warning)
     if as_json:
-        typer.echo(to_json(cluster.model_dump(mode="json")), nl=False)
+        flags.print_json(cluster.model_dump(mode="json"))
         return
     show_cluster(cluster)
     show_evidence(found)
@@ -94,22 +84,21 @@ def import_files(
 
 
 @command.command()
-def probe(settings: options.Set = None, output: options.Output = None, as_json: options.Json = False) -> None:
+def probe(set_: options.Set = None, output: options.Output = None, as_json: options.Json = False) -> None:
     """Measure devices and links. For several nodes: torchrun … -m planner cluster probe -o FILE."""
     from planner.cluster.save import save_cluster
-    from planner.files import to_json
     from planner.report import text
     from planner.report.cluster import show_cluster
     from planner.report.probe import show_timings
     from planner.workflows.probe import probe as measure
 
-    probed = measure(output.stem if output else "probed", cluster_settings(settings, None, None))
+    probed = measure(output.stem if output else "probed", flags.cluster_settings(set_, None, None))
     if probed is None:
         return
     if output:
         save_cluster(probed.cluster, output)
     if as_json:
-        typer.echo(to_json(probed.cluster.model_dump(mode="json")), nl=False)
+        flags.print_json(probed.cluster.model_dump(mode="json"))
         return
     show_cluster(probed.cluster)
     show_timings(probed)

@@ -6,13 +6,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-import typer
 from typer import Option
 
 from planner.errors import PlannerError
 
-from . import options
-from .cluster import cluster_settings
+from . import flags, options
 
 _OP_HELP = "all_reduce (default), reduce_scatter, all_gather, all_to_all, broadcast, send_recv or all."
 
@@ -26,18 +24,17 @@ def command(
     ranks: Annotated[int | None, Option("--ranks", metavar="N", help="Ranks in a group; by default, all.")] = None,
     stride: Annotated[int, Option("--stride", metavar="S", help="Distance between a group's ranks.")] = 1,
     runs: Annotated[Path | None, Option("--runs", metavar="FILE", help="Predict each row of this file.")] = None,
-    settings: options.Set = None,
+    set_: options.Set = None,
     as_json: options.Json = False,
 ) -> None:
     """Time and bus bandwidth of a collective, by algorithm and size."""
     from planner.cluster.load import assumptions, load_cluster
     from planner.cost.collectives import OPS
-    from planner.files import to_json
     from planner.report.collectives import show_answers, show_surveys
     from planner.workflows.collective_runs import answer_rows, op_named
     from planner.workflows.collectives import SIZES_BYTES, bytes_from, group_span, survey
 
-    keys = cluster_settings(settings, nodes, devices_per_node)
+    keys = flags.cluster_settings(set_, nodes, devices_per_node)
     if not cluster and (keys or not runs):
         raise PlannerError("bad_usage", "There is no cluster.", "Add one, as in --cluster dgx-h100 --nodes 2.")
     hardware = load_cluster(cluster, **keys) if cluster else None
@@ -51,7 +48,7 @@ def command(
             rows = [
                 {"id": a.id, "times_us": a.times_us} if a.sweep else {"id": a.id, "error": a.error} for a in answers
             ]
-            typer.echo(to_json(rows), nl=False)
+            flags.print_json(rows)
         else:
             show_answers(answers)
     elif hardware:
@@ -60,6 +57,6 @@ def command(
         ops = OPS if "all" in names else map(op_named, names)
         surveys = [survey(group_span(hardware, each, ranks, stride), each, sizes) for each in ops]
         if as_json:
-            typer.echo(to_json({"collectives": list(map(asdict, surveys)), "notes": assumptions(hardware)}), nl=False)
+            flags.print_json({"collectives": list(map(asdict, surveys)), "notes": assumptions(hardware)})
         else:
             show_surveys(surveys, assumptions(hardware))

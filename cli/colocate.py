@@ -6,11 +6,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-import typer
 from typer import Argument
 
-from . import options
-from .cluster import cluster_settings
+from . import flags, options
 
 
 def command(
@@ -18,20 +16,19 @@ def command(
     cluster: options.Cluster = None,
     nodes: options.Nodes = None,
     hosts: options.Hosts = None,
-    settings: options.Set = None,
+    set_: options.Set = None,
     as_json: options.Json = False,
 ) -> None:
     """Place several jobs on one fabric, and stagger their traffic."""
-    from planner.files import to_json
     from planner.plan.store import load_plan
     from planner.report.colocate import show_colocation
     from planner.workflows.colocate import colocate
     from planner.workflows.colocate_seats import shared_fabric
 
     plans, names = [load_plan(path) for path in files], [str(path) for path in files]
-    keys = cluster_settings(settings, nodes, None)
+    keys = flags.cluster_settings(set_, nodes, None)
     result = colocate(plans, names, shared_fabric([plan.cluster for plan in plans], names, cluster, keys, hosts))
     if as_json:
-        typer.echo(to_json(asdict(result)), nl=False)
+        flags.print_json(asdict(result))
     else:
         show_colocation(result)

@@ -6,9 +6,11 @@ from typing import Annotated
 
 from typer import Option
 
+from planner.errors import PlannerError
+
 from . import flags, options
 
-_JITTER_HELP = "Deviation of one device's step time, in percent of it. By default the cost model's own."
+_JITTER_HELP = "Deviation of one device's step time, as 5% or 0.05. By default the cost model's own."
 
 
 def command(
@@ -30,22 +32,25 @@ def command(
             "--servers", metavar="K", min=1, max=2**20, help="Machines for parameter servers; by default one a node."
         ),
     ] = None,
-    jitter: Annotated[float | None, Option("--jitter", metavar="PERCENT", min=0, max=100, help=_JITTER_HELP)] = None,
+    jitter: Annotated[str | None, Option("--jitter", metavar="SHARE", help=_JITTER_HELP)] = None,
     as_json: options.Json = False,
 ) -> None:
     """Rank the ways to exchange gradients in data-parallel training."""
     from dataclasses import asdict
 
-    from planner.files import to_json
     from planner.report.compare import show_comparison
     from planner.workflows.compare import compare
 
+    deviation = None if jitter is None else flags.share_of(jitter, "--jitter")
+    if deviation and deviation > 1:
+        raise PlannerError("bad_value", f"--jitter is '{jitter}'.", "Use 100% or less.")
     inputs = flags.inputs_from(
         model, cluster, set_, fix, nodes=nodes, devices_per_node=devices_per_node, hosts=hosts, seq_len=seq_len,
         global_batch=global_batch, batch_tokens=batch_tokens, precision=precision, target=target,
+        allow=["all"],  # it prices every method, and so asks for no consent
     )  # fmt: skip
-    comparison = compare(inputs, servers, None if jitter is None else jitter / 100)
+    comparison = compare(inputs, servers, deviation)
     if as_json:
-        print(to_json(asdict(comparison)), end="")
+        flags.print_json(asdict(comparison))
     else:
         show_comparison(comparison, inputs)

@@ -69,7 +69,6 @@ def _price_job(
 
 def _price_runs(path: Path, cluster: str | None, as_json: bool) -> None:
     from planner.cluster.load import load_cluster
-    from planner.files import to_json
     from planner.report.runs import show_runs
     from planner.report.text import warn
     from planner.workflows.runs import answer_to, doubts, read_rows
@@ -79,6 +78,6 @@ def _price_runs(path: Path, cluster: str | None, as_json: bool) -> None:
         warn(f"{path}, {name}: {doubt}")  # once, at the first row that has it
     answers = [answer_to(row, hardware) for row in rows]
     if as_json:
-        print(to_json(answers), end="")
+        flags.print_json(answers)
     else:
         show_runs(rows, answers)

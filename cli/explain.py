@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from . import options
+from . import flags, options
 
 
 def command(
@@ -17,7 +17,7 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Say what bounds a plan's step, why the runners-up lose, and what would help most."""
-    from planner.files import check_outputs, to_json, write_text
+    from planner.files import check_outputs, write_text
     from planner.plan.store import load_plan
     from planner.report import text
     from planner.report.explain import show_explanation
@@ -33,7 +33,7 @@ def command(
     for path, content in outputs.items():
         write_text(path, content)
     if as_json:
-        print(to_json(explained.explanation.model_dump(mode="json")), end="")
+        flags.print_json(explained.explanation.model_dump(mode="json"))
     else:
         show_explanation(explained)
         text.saved(outputs)

@@ -1,9 +1,10 @@
-"""Turns the flags that the planning commands share into inputs, and prints or saves the plan."""
+"""Turns the flags that commands share into inputs, guards their outputs, and prints the result."""
 
 from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -39,10 +40,37 @@ def settings_from(set_: list[str] | None, fix: list[str] | None, **named: Any) -
     return inputs | {key: value for key, value in named.items() if value is not None} | {"fix": pairs("--fix", fix)}
 
 
+def cluster_settings(set_: list[str] | None, nodes: int | None, devices_per_node: int | None) -> dict[str, Any]:
+    """`--set cluster.KEY=VALUE` and its two short forms, for the commands that take no model."""
+    typed = pairs("--set", set_)
+    keys = {key.lower().replace("-", "_").removeprefix("cluster."): value for key, value in typed.items()}
+    named = {"nodes": nodes, "devices_per_node": devices_per_node}
+    return keys | {key: value for key, value in named.items() if value is not None}
+
+
+def share_of(typed: str, flag: str) -> float:
+    """`1%` or `0.01`. A bare 1 or more is refused, since it was probably meant as a percentage."""
+    percent = typed.strip().endswith("%")
+    try:
+        share = float(typed.strip().removesuffix("%")) / (100 if percent else 1)
+    except ValueError:
+        share = -1
+    if not 0 <= share < (1e6 if percent else 1):
+        raise PlannerError("bad_value", f"{flag} is '{typed}'.", "Write a share, such as 1% or 0.01.")
+    return share
+
+
 def inputs_from(model: str, cluster: str | None, set_: list[str] | None, fix: list[str] | None, **named: Any) -> Inputs:
     from planner.workflows.inputs import gather_inputs
 
     return gather_inputs(model, cluster, settings_from(set_, fix, **named))
+
+
+def input_files(model: str | None, *others: str | Path | None) -> list[Path]:
+    """The files among these names. MODEL may also be a config's folder or `file.py:factory`."""
+    models: list[str | Path] = [model, model.rpartition(":")[0], Path(model, "config.json")] if model else []
+    names: list[str | Path | None] = [*models, *others]
+    return [Path(name) for name in names if name and os.path.isfile(name)]  # noqa: PTH113
 
 
 def guard_output(output: Path | None, model: str | None, *others: str | Path | None) -> None:
@@ -56,17 +84,19 @@ def guard_output(output: Path | None, model: str | None, *others: str | Path | N
 def guard_json_output(output: Path, model: str | None, *others: str | Path | None) -> None:
     from planner.files import check_outputs
 
-    models: list[str | Path] = [model, model.rpartition(":")[0], Path(model, "config.json")] if model else []
-    inputs: list[str | Path | None] = [*models, *others]
-    check_outputs([output], [Path(name) for name in inputs if name and os.path.isfile(name)])  # noqa: PTH113
+    check_outputs([output], input_files(model, *others))
     if output.suffix.lower() in (".toml", ".yaml", ".yml"):
         message = f"It is saved as JSON, which could not be read back from {output}."
         raise PlannerError("bad_usage", message, f"Use -o {output.with_suffix('.json')}.")
 
 
-def emit(plan: Plan, output: Path | None, as_json: bool) -> None:
-    import sys
+def print_json(document: object) -> None:
+    from planner.files import to_json
 
+    print(to_json(document), end="")
+
+
+def emit(plan: Plan, output: Path | None, as_json: bool) -> None:
     from planner.plan.store import plan_json, save_plan
 
     if output:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument
 
-from . import options
+from . import flags, options
 
 
 def command(
@@ -16,13 +16,12 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Show what is built in."""
-    from planner.files import to_json
     from planner.report.catalogue import show_names, show_rows
     from planner.workflows.catalogue import KINDS, rows_of
 
     listed = {name: rows_of(name) for name in ([kind.strip().lower()] if kind else KINDS)}
     if as_json:
-        print(to_json(listed), end="")
+        flags.print_json(listed)
     elif kind:
         show_rows(*listed.values())
     else:

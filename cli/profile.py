@@ -1,3 +1,5 @@
+"""`planner profile`."""
+
 from __future__ import annotations
 
 from typing import Annotated
@@ -34,7 +36,7 @@ def command(
     if output:
         write_text(output, to_json(profiled.document()))
     if as_json:
-        print(to_json(profiled.document()), end="")
+        flags.print_json(profiled.document())
         return
     show(profiled)
     if output:

@@ -37,25 +37,26 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Plan again over any keys: the fewest nodes, the cheapest cluster, and where scaling stops paying."""
-    from planner.files import check_outputs, to_json, write_text
+    from planner.files import check_outputs, write_text
     from planner.report import text
     from planner.report.sweep import show_sweep, sweep_csv
     from planner.report.sweep_page import sweep_page
-    from planner.workflows.sweep import sweep
+    from planner.workflows.sweep import sweep, values_in
 
     settings = flags.settings_from(
         set_, fix, nodes=nodes, devices_per_node=devices_per_node, hosts=hosts, seq_len=seq_len, tokens=tokens,
         global_batch=global_batch, batch_tokens=batch_tokens, precision=precision, target=target, allow=allow,
     )  # fmt: skip
     axes = list(flags.each_pair("--over", over))
-    check_outputs([csv, html], [Path(name) for name in (model, cluster) if name])
+    swept = [value for _, listed in axes for value in values_in(listed)]  # clusters may be files
+    check_outputs([csv, html], flags.input_files(model, cluster, *swept))
     with text.progress("Planning") as report:
         result = sweep(model, cluster, settings, axes, deadline, report)
     outputs = {path: render(result) for path, render in ((csv, sweep_csv), (html, sweep_page)) if path}
     for path, content in outputs.items():
         write_text(path, content)
     if as_json:
-        print(to_json(result.model_dump(mode="json")), end="")
+        flags.print_json(result.model_dump(mode="json"))
     else:
         show_sweep(result)
         text.saved(outputs)

@@ -8,7 +8,7 @@ from typer import Exit, Option
 
 from planner.errors import CHECK_FAILED, PlannerError
 
-from . import options
+from . import flags, options
 
 MAX_TIMEOUT_S = 86_400
 
@@ -19,7 +19,6 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Run a plan on torch.distributed, and check its gradients, collectives and memory."""
-    from planner.files import to_json
     from planner.plan.store import load_plan
     from planner.report import text
     from planner.report.verify import show
@@ -32,7 +31,7 @@ def command(
     if verified is None:
         return
     if as_json:
-        print(to_json(verified.document()), end="")
+        flags.print_json(verified.document())
     else:
         show(verified)
     if verified.failures:

@@ -29,7 +29,7 @@ def budget_text(budget: Budget | None) -> str:
         return ""
     cost = f"cost {cost_text(budget)}" if budget.cost_range else "for a cost, set cluster.price_per_device_hour"
     return (
-        f"{days_text(budget)} for {budget.steps:,} steps; {rough(budget.device_hours)} device-hours; {cost}; "
-        f"{1 - budget.goodput:.1%} lost to failures ({rough(round(budget.failures, 3))} expected) and checkpoints "
-        f"(every {budget.checkpoint_steps:,} steps)"
+        f"{days_text(budget)} for {text.counted(budget.steps, 'step')}; {rough(budget.device_hours)} device-hours; "
+        f"{cost}; {1 - budget.goodput:.1%} lost to failures ({rough(round(budget.failures, 3))} expected) and "
+        f"checkpoints (every {text.counted(budget.checkpoint_steps, 'step')})"
     )

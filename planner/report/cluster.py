@@ -16,10 +16,6 @@ from planner.workflows.cluster_import import Evidence
 _PROBE_BYTES = 2**30
 
 
-def _many(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def _device(device: Device) -> str:
     fp8 = f", {text.figure(device.fp8_tflops)} in fp8" if device.fp8_tflops else ""
     speed = f"{text.figure(device.fp16_tflops)} TFLOP/s in {'bf16' if device.bf16 else 'fp16'}{fp8}"
@@ -47,7 +43,7 @@ def _node_rows(cluster: Cluster, group: NodeGroup) -> list[tuple[str, str]]:
 def _level_row(cluster: Cluster, level: Level) -> tuple[str, str]:
     bounds = map(level.blocks.bounds, range(level.blocks.index(cluster.devices - 1) + 1))
     sizes = Counter((min(end, cluster.devices) - start) // cluster.devices_per_node for start, end in bounds)
-    shape = ", ".join(f"{count} of {_many(nodes, 'node')}" for nodes, count in sizes.items())
+    shape = ", ".join(f"{count} of {text.counted(nodes, 'node')}" for nodes, count in sizes.items())
     latency = f", {text.seconds(level.latency_s)} apart" if level.latency_s else ""
     name = {"leaf": "leaves", "pod": "pods", "site": "sites"}[level.name]
     return name, f"{shape}; {level.uplink_gbps:,.0f} Gb/s out of each{latency}"
@@ -80,11 +76,11 @@ def _show_rows(rows: list[tuple[str, str]]) -> None:
 
 
 def show_cluster(cluster: Cluster) -> None:
-    count = f"{cluster.nodes:,} × {cluster.devices_per_node} = {_many(cluster.devices, 'device')}"
+    count = f"{cluster.nodes:,} × {cluster.devices_per_node} = {text.counted(cluster.devices, 'device')}"
     text.paragraph(f"{cluster.name}: {count}", bold=True)
     for number, group in enumerate(cluster.groups or (NodeGroup(nodes=cluster.nodes),), 1):
         if cluster.groups:
-            text.heading(f"Group {group.name or number}: {_many(group.nodes, 'node')}")
+            text.heading(f"Group {group.name or number}: {text.counted(group.nodes, 'node')}")
         _show_rows(_node_rows(cluster, group))
     if cluster.groups:
         text.heading("Together")
@@ -97,11 +93,11 @@ def show_evidence(found: Evidence) -> None:
     text.heading("Read")
     if node := found.node:
         nics = f"{node.nics} likely for training" if node.nics else "none on a GPU's PCIe switch"
-        links = f"{_many(node.devices, 'GPU')} on {node.intra_node}, {node.nvlinks} NVLinks each"
-        text.paragraph(f"{links}; {_many(node.nics_listed, 'NIC')} listed, {nics}", "  - ")
+        links = f"{text.counted(node.devices, 'GPU')} on {node.intra_node}, {node.nvlinks} NVLinks each"
+        text.paragraph(f"{links}; {text.counted(node.nics_listed, 'NIC')} listed, {nics}", "  - ")
     if found.switches:
         text.paragraph(f"{len(found.switches)} switches or blocks", "  - ")
     for table in found.tables:
-        ranks = _many(table.ranks, "rank") + (f" on {_many(table.nodes, 'node')}" if table.nodes else "")
+        ranks = text.counted(table.ranks, "rank") + (f" on {text.counted(table.nodes, 'node')}" if table.nodes else "")
         peak = f"{len(table.sizes_bytes)} sizes, peak busbw {table.peak_bus_gb_s:.2f} GB/s"
         text.paragraph(f"{table.where}: {table.op or 'another operation'}, {ranks}, {peak}", "  - ")

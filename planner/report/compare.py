@@ -9,7 +9,7 @@ from planner.workflows.inputs import Inputs
 
 def show_comparison(comparison: Comparison, inputs: Inputs) -> None:
     devices = " and ".join(device.name for device in inputs.cluster.device_kinds)
-    nodes = f"{comparison.nodes:,} node{'s' * (comparison.nodes > 1)}"
+    nodes = text.counted(comparison.nodes, "node")
     text.paragraph(f"{comparison.model} on {comparison.devices:,} × {devices} ({nodes}), data-parallel", bold=True)
     for name, value in _fields(comparison, inputs).items():
         text.paragraph(value, f"  {name:<11}")
@@ -43,12 +43,11 @@ def _fields(comparison: Comparison, inputs: Inputs) -> dict[str, str]:
     if launched and launched is not fitting[0]:
         best += f"; {launched.name}, {text.seconds(launched.step_time_s)}, of those that a trainer can launch"
     samples = f"sequences of {job.seq_len:,} tokens" if job.seq_len else "samples"
+    assumed = f" (assumed: {', '.join(inputs.assumed)})" if inputs.assumed else ""
     return {
         "Best": best,
         "Job": f"{comparison.global_batch:,} {samples}, {job.precision}, {job.optimizer}, "
-        f"micro_batch={comparison.micro_batch} recompute={comparison.recompute}"
-        + f" (assumed: {', '.join(inputs.assumed)})"
-        * bool(inputs.assumed),
+        f"micro_batch={comparison.micro_batch} recompute={comparison.recompute}{assumed}",
         "Alone": f"{text.seconds(comparison.single_device_step_time_s)} a step on one device; "
         f"{text.size(comparison.gradient_bytes)} of gradients",
         "Intensity": f"{text.figure(comparison.model_intensity)} multiply-adds per parameter and sample",
@@ -61,12 +60,12 @@ def _row(method: Ranked) -> list[str]:
     ratio = method.break_even_step_ratio
     pays = f"{method.pays} {method.threshold_gbps:,g} Gb/s" if method.threshold_gbps else method.pays
     return [
-        method.name + " *" * (not method.lossless),
+        method.name if method.lossless else f"{method.name} *",
         text.seconds(method.step_time_s),
         f"{method.scaling_efficiency:.1%}",
         text.size(method.sent_bytes),
-        f"{'! ' * (not method.fits)}{method.peak_memory_gib:,.1f} GiB",
+        f"{'' if method.fits else '! '}{method.peak_memory_gib:,.1f} GiB",
         "" if ratio is None else f"{ratio - 1:+,.0%}" if ratio > 1 else "no gain",
-        f"{pays}, on {method.against}" if pays else "",
+        f"{pays}, vs {method.against}" if pays else "",
         ", ".join(method.targets) or "compare only",
     ]

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import shlex
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 from pathlib import Path
 
 from planner.plan.describe import CAUSE_NAMES, layout_text
-from planner.plan.document import Alternative, Plan, Prediction
+from planner.plan.document import Alternative, PlacedLayer, Plan, Prediction
 from planner.report import text
 from planner.report.budget import budget_text
 from planner.report.lossy import lossy_text
@@ -62,7 +61,7 @@ def field(name: str, value: str) -> None:
 def title_text(plan: Plan) -> str:
     cluster = plan.cluster
     devices = " and ".join(device.name for device in cluster.device_kinds)
-    nodes = f"{cluster.nodes:,} node{'s' * (cluster.nodes > 1)}"
+    nodes = text.counted(cluster.nodes, "node")
     return f"{plan.model.name} on {cluster.devices:,} × {devices} ({nodes}), with {plan.trainer}"
 
 
@@ -106,14 +105,14 @@ def stages_text(plan: Plan) -> str:
     """Blocks per pipeline rank, and the strategies if they vary."""
     blocks = [[layer for layer in stage.layers if layer.role == "block"] for stage in plan.stages]
     parts = [f"blocks {_runs(map(len, blocks))}"] if len(blocks) > 1 else []
-    kinds = {
+    kinds: dict[str, Callable[[PlacedLayer], bool]] = {
         "fully recomputed": lambda layer: layer.recompute == "full",
         "selectively recomputed": lambda layer: layer.recompute == "selective",
         "resharded": lambda layer: layer.reshard,
         "offloaded": lambda layer: layer.offload,
     }
     for name, applies in kinds.items():
-        if len(Counter(applies(layer) for stage in blocks for layer in stage)) > 1:  # type: ignore[no-untyped-call]
+        if len({applies(layer) for stage in blocks for layer in stage}) > 1:
             parts.append(f"{name} {_runs(sum(map(applies, stage)) for stage in blocks)}")
     return "; ".join(parts)
 

@@ -25,7 +25,7 @@ def show(profiled: Profiled) -> None:
     alike: dict[Body, list[Layer]] = {}
     for layer in model.layers:
         alike.setdefault(layer.body, []).append(layer)
-    blocks = f"{model.blocks} block{'s' * (model.blocks != 1)}"
+    blocks = text.counted(model.blocks, "block")
     text.paragraph(f"{model.name}: {model.parameters:,} parameters in {blocks}", bold=True)
     sample = f"One sequence of {profiled.seq_len:,} tokens" if profiled.seq_len else "One sample"
     flops = sum(figures[layer.body].forward_flops for layer in model.layers)

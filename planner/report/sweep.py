@@ -107,8 +107,7 @@ def answers(sweep: Sweep) -> Iterator[str]:
 
 
 def _size_text(point: Point) -> str:
-    devices = f"{point.devices:,} device{'s' * (point.devices != 1)}"
-    return f"{point.nodes:,} node{'s' * (point.nodes != 1)} ({devices})"
+    return f"{text.counted(point.nodes or 0, 'node')} ({text.counted(point.devices or 0, 'device')})"
 
 
 def _scaling_text(sweep: Sweep, series: Series) -> str:

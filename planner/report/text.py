@@ -53,6 +53,10 @@ def saved(paths: Iterable[object]) -> None:
         line(f"\nSaved {names}")
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def shortened(text: str, most: int = 300) -> str:
     return text if len(text) <= most else f"{text[: most - 1]}…"
 

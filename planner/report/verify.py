@@ -31,7 +31,7 @@ def _numbers(values: list[float | None], style: str) -> str:
 
 
 def _show_trial(trial: Trial) -> None:
-    text.heading(f"{trial.ranks} real rank{'s' * (trial.ranks > 1)} on {trial.backend}, in {trial.precision}")
+    text.heading(f"{text.counted(trial.ranks, 'real rank')} on {trial.backend}, in {trial.precision}")
     _show_changes(trial.changes)
     losses, single = _numbers(trial.losses, ".6g"), _numbers(trial.single_process_losses, ".6g")
     text.paragraph(f"Loss by step: {losses}. In a single process: {single}.", "  ")

@@ -61,9 +61,11 @@ def estimate_plan(inputs: Inputs) -> Plan:
     for target in map(target_named, dict.fromkeys(names)):
         try:
             assignment = implied_assignment(inputs.model, filled_layout(inputs, target, keys))
-            return plan_of(inputs, target.name, priced(inputs, target, assignment))
+            step = priced(inputs, target, assignment)
         except PlannerError as error:
             refusals[target.name] = error
+        else:
+            return plan_of(inputs, target.name, step)
     raise joint_refusal(refusals)
 
 

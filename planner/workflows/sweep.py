@@ -66,6 +66,9 @@ def sweep(
     if deadline_days and not legal[0].job.tokens:
         raise PlannerError("bad_usage", "--deadline needs the length of the run.", "Add --tokens, as in --tokens 2T.")
     points = _planned(places, jobs, report)
+    if all(point.status == "illegal" for point in points):
+        reasons = "".join(f"\n  {reason}" for reason in dict.fromkeys(point.reason for point in points))
+        raise PlannerError("illegal_layout", f"No point of the sweep is legal.{reasons}", "Give other values.")
     return answered(legal[0].model.name, keys, points, deadline_days)
 
 
@@ -74,11 +77,14 @@ def axes_of(over: Sequence[tuple[str, str]]) -> list[Axis]:
         raise PlannerError("bad_usage", "There is nothing to sweep over.", "Add --over nodes=1,2,4,8 or another key.")
     listed: dict[str, list[str]] = {}
     for typed, text in over:
-        values = [value.strip() for value in text.strip("[] ").split(",") if value.strip()]
+        values = values_in(text)
         if (key := _full_key(typed)) in listed:
             raise PlannerError("bad_usage", f"--over names {key} twice.", "Give all its values in one list.")
         if not values:
             raise PlannerError("bad_usage", f"--over gives {typed} no value.", f"Write --over {typed}=V1,V2.")
+        if any(re.fullmatch(r"0\d\d", value) for value in values):
+            message = f"--over {typed}={text} has a comma inside a number."
+            raise PlannerError("bad_value", message, "Commas part the values: write 4096 or 4k.")
         listed[key] = list(dict.fromkeys(values))
     if set(listed) >= _SIZES:
         raise PlannerError("bad_usage", "--over names both nodes and devices.", "Keep one of them.")
@@ -86,6 +92,10 @@ def axes_of(over: Sequence[tuple[str, str]]) -> list[Axis]:
         message = f"The sweep has {count:,} points, over the limit of {MAX_POINTS:,}."
         raise PlannerError("over_limit", message, "Give fewer values, or split it into several sweeps.")
     return [Axis(key, dict(_checked(key, value) for value in values)) for key, values in listed.items()]
+
+
+def values_in(text: str) -> list[str]:
+    return [value.strip() for value in text.strip("[] ").split(",") if value.strip()]
 
 
 def days_of(deadline: str) -> float:
@@ -100,6 +110,9 @@ def _full_key(typed: str) -> str:
     name = key.removeprefix("job.").removeprefix("fix.").removeprefix("layout.")
     if name in LAYOUT_KEYS:
         return f"layout.{name}"
+    if key == "model":
+        remedy = "Sweep each in turn, or vary its config with --over model.KEY=V1,V2."
+        raise PlannerError("unknown_key", "A sweep is of one model.", remedy)
     if key.startswith("layout."):
         raise PlannerError("unknown_key", f"--over: there is no layout key '{typed}'.", suggest(name, LAYOUT_KEYS))
     return key if key == "cluster" else ".".join(split_key(key))
@@ -173,5 +186,5 @@ def _point(at: dict[str, Any], inputs: Inputs, plan: Plan | PlannerError) -> Poi
         return _point(at, inputs, error)
     found = {key: getattr(plan, key) for key in ("trainer", "layout", "prediction", "lossy")}
     assumed = ", ".join(f"job.{key}={getattr(job, key)}" for key in inputs.assumed if key != "global_batch")
-    notes = [f"Assumed {assumed}."] * bool(assumed) + plan.notes
+    notes = [f"Assumed {assumed}.", *plan.notes] if assumed else plan.notes
     return Point(at=at, status="fits", **size, **found, budget=budget, notes=notes)

@@ -104,6 +104,11 @@ def test_a_model_that_only_fits_sharded(cli):
     assert rows["Best"].split()[1].startswith("zero-3") and "!" in rows["ddp"] and "compare only" in rows["bsp-ps"]
 
 
+@pytest.mark.parametrize("typed", ["5%", "0.05"])
+def test_jitter_is_a_share_as_a_tolerance_is(cli, typed):
+    assert cli("compare", "gpt2", "--cluster", "dgx-h100", "--jitter", typed, "--json").json["jitter"] == 0.05
+
+
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
@@ -111,6 +116,10 @@ def test_a_model_that_only_fits_sharded(cli):
         (("--fix", "tp=2"), "cannot pin tp"),
         (("--global-batch", 12), "8 or 16"),
         (("--servers", 0), "--servers"),
+        (("--fix", "compression=fp16"), "cannot pin compression"),
+        (("--jitter", 5), "such as 1%"),
+        (("--jitter", "nan%"), "such as 1%"),
+        (("--jitter", "200%"), "100% or less"),
     ],
 )
 def test_bad_input_is_named(cli, flags, named):

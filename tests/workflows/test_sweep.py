@@ -126,6 +126,8 @@ ELEVEN = ",".join(map(str, range(1, 12)))
         (("--over", "nodez=1,2"), "Did you mean 'nodes'"),
         (("--over", "layout.tpp=1,2"), "Did you mean 'tp'"),
         (("--over", "cluster.device.memry_gib=1,2"), "memory_gib"),
+        (("--over", "seq_len=512,1,024"), "comma inside a number"),
+        (("--over", "model=gpt2,bert-base"), "one model"),
         (("--over", "nodes=1,two"), "nodes is 'two'"),
         (("--over", "seq_len=1k,0"), "seq_len is '0'"),
         (("--over", "optimizer=adamw,adam"), "optimizer is 'adam'"),
@@ -144,6 +146,26 @@ def test_bad_input_is_refused_before_any_search(cli, monkeypatch, flags, words):
     run = cli("sweep", *JOB, *flags)
     assert run.status == 2
     assert words in run.err
+
+
+def test_a_sweep_without_a_legal_point_is_bad_input(cli):
+    run = cli("sweep", *JOB[:5], "--over", "tp=3,5")
+    assert run.status == 2 and "3 × 1 × 1" in run.err and "5 × 1 × 1" in run.err
+
+
+@pytest.mark.parametrize("name", ["lab.toml", "config.json"])
+def test_no_input_is_written_over(cli, tmp_path, name):
+    texts = {"lab.toml": 'base = "dgx-h100"', "config.json": '{"model_type": "gpt2"}'}
+    for each, text in texts.items():
+        (tmp_path / each).write_text(text)
+    run = cli("sweep", tmp_path, "--over", f"cluster=dgx-a100,{tmp_path / 'lab.toml'}", "--csv", tmp_path / name)
+    assert (run.status, (tmp_path / name).read_text()) == (2, texts[name])
+
+
+def test_an_endless_run_is_not_blamed_on_the_trainers(cli):
+    hazard = ("--set", "failures_per_device_year=1e4,restart_s=1e6")
+    error = cli("estimate", *JOB[:3], "--tokens", "1T", *hazard, "--json").json["error"]
+    assert error["message"].startswith("The run would never end")
 
 
 def test_deadlines():
