@@ -78,7 +78,8 @@ def _other_batches(contest: Contest) -> Iterator[Change]:
     while multiple % 2 == 0 and 4 * multiple > batch:
         multiple //= 2
     for other in nearest_batches(batch, multiple):
-        text = f"With --global-batch {other}, which {cluster.devices} devices share evenly, it{{}}."
+        share = "share evenly" if multiple == cluster.devices else "share better"
+        text = f"With --global-batch {other}, which {cluster.devices} devices {share}, it{{}}."
         yield Change(text, {"job.global_batch": other}, cluster, other)
 
 

@@ -31,6 +31,7 @@ Settings = Mapping[str, Any]  # dotted keys as after --set; `fix` holds a mappin
 # Tokens per step by the model's size, after GPT-3's table 2.1 and Llama's 4M.
 USUAL_BATCH_TOKENS = ((1e9, 2**19), (3e9, 2**20), (7e9, 2**21), (float("inf"), 2**22))
 FINE_TUNING_BATCH_TOKENS = 2**17
+SMALL_MODEL, SHORT_SEQ_LEN = 7e9, 8192
 SAMPLES_PER_DEVICE = 64  # for models without sequences
 COUNTS = {"seq_len": 1024, "global_batch": 1024, "batch_tokens": 1024, "mean_document_len": 1024, "tokens": 1000}
 _SHORT_FORMS = {"devices": "cluster", "batch_tokens": "job"}
@@ -207,6 +208,8 @@ def _usual_batch(model: Model, cluster: Cluster, job: Job, seq_len: int | None) 
     tokens = tokens if job.adapter == "none" else FINE_TUNING_BATCH_TOKENS
     doublings = round(log2(tokens / seq_len / cluster.devices))
     halvings = min(3, (cluster.devices & -cluster.devices).bit_length() - 1)
+    if seq_len <= SHORT_SEQ_LEN and (job.adapter != "none" or model.parameters < SMALL_MODEL):
+        halvings = 0  # a default must not force model parallelism on a job that needs none
     return int(cluster.devices * 2 ** max(doublings, -halvings))
 
 

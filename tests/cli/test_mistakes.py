@@ -152,3 +152,9 @@ def test_the_shell_completes_values(cli, monkeypatch, typed, offered):
     monkeypatch.setenv("COMP_WORDS", f"planner {typed}")
     monkeypatch.setenv("COMP_CWORD", str(len(typed.split())))
     assert cli().out.split() == [offered]
+
+
+@pytest.mark.parametrize("job", ["gpt2 --nodes 128", "llama-3.1-8b --nodes 13 --set adapter=lora"])
+def test_the_default_batch_gives_each_device_of_a_light_job_a_sequence(cli, job):
+    plan = cli("estimate", *job.split(), "--cluster", "dgx-h100", "--fix", "tp=2", "--json").json
+    assert plan["job"]["global_batch"] == plan["cluster"]["nodes"] * 8
