@@ -20,6 +20,8 @@ from planner.workflows.inputs import Inputs, with_settings
 
 ENDLESS = 2.0**40  # times a device's memory
 CLOSE_ENOUGH = 1.02
+MOST_REMEDIES = 3
+HOST_SIZES_GIB = (64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048)
 
 
 def failure(contest: Contest, *, remedies: bool = True) -> PlannerError:
@@ -40,7 +42,7 @@ def failure(contest: Contest, *, remedies: bool = True) -> PlannerError:
         f"{peak_gib:,.1f} GiB a device, {peak_gib - allowed_gib:,.1f} GiB more than the {allowed_gib:.1f} GiB that "
         f"a margin of {100 * contest.margin:.3g}% leaves of {capacity_gib:.1f}."
     )
-    changes = list(islice(_changes(contest, step.fill), 3 * remedies))
+    changes = list(islice(_changes(contest, step.fill), MOST_REMEDIES)) if remedies else []
     remedy = f"It fits with {', or with '.join(changes)}." if changes else "Use a smaller model or larger devices."
     return PlannerError("nothing_fits", message, " ".join([*advice[:1], remedy]))
 
@@ -89,6 +91,11 @@ def _changes(contest: Contest, fill: float) -> Iterator[str]:
         yield "--target any"
     if cluster.devices_per_node < cluster.installed and _fits(inputs, {"cluster.devices_per_node": cluster.installed}):
         yield f"--devices-per-node {cluster.installed}"
+    if "host_memory_gib" in cluster.assumed:  # the user may well have more than was guessed, to offload to
+        sizes = [size for size in HOST_SIZES_GIB if size > cluster.host_memory_gib]
+        if sizes and _fits(inputs, {"cluster.host_memory_gib": sizes[-1]}):
+            size = next(size for size in sizes if _fits(inputs, {"cluster.host_memory_gib": size}))
+            yield f"--set cluster.host_memory_gib={size}"
     if not cluster.hosts and not cluster.groups and (nodes := fewest_nodes(inputs, cluster.nodes + 1)):
         yield f"--nodes {nodes}"
     lengths = [(job.seq_len or 0) >> halvings for halvings in range(1, 25)]

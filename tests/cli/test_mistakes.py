@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -158,3 +159,10 @@ def test_the_shell_completes_values(cli, monkeypatch, typed, offered):
 def test_the_default_batch_gives_each_device_of_a_light_job_a_sequence(cli, job):
     plan = cli("estimate", *job.split(), "--cluster", "dgx-h100", "--fix", "tp=2", "--json").json
     assert plan["job"]["global_batch"] == plan["cluster"]["nodes"] * 8
+
+
+def test_more_host_memory_than_was_guessed_is_a_remedy(cli):
+    job = ["recommend", "llama-3.1-8b", "--cluster", "1xrtx-4090"]
+    size = re.search(r"--set cluster.host_memory_gib=(\d+)", cli(*job).err)[1]
+    assert 8e9 * 16 / 2**30 < int(size) <= 256  # weights, gradients and Adam's state
+    assert cli(*job, "--set", f"cluster.host_memory_gib={size}").status == 0
