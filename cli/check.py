@@ -28,7 +28,7 @@ def command(
     for path in plans:  # a bad file is refused before any is searched or replaced
         load_plan(path)
     for path in plans:
-        _, findings, fresh = check_plan(path, share, exact=exact)
+        findings, fresh = check_plan(path, share, exact=exact)
         updated = bool(update and findings and fresh)
         if updated and fresh:
             save_plan(fresh, path)

@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -54,8 +54,9 @@ def source_of(path: Path) -> Source:
 def read_document(path: Path) -> dict[str, Any]:
     """The keys of a TOML or YAML file, by its suffix, or else of a JSON file."""
     text, kind = read_text(path), {".toml": "TOML", ".yaml": "YAML", ".yml": "YAML"}.get(path.suffix.lower(), "JSON")
+    parsers: dict[str, Callable[[str], Any]] = {"TOML": tomllib.loads, "YAML": _parse_yaml, "JSON": json.loads}
     try:
-        document = {"TOML": tomllib.loads, "YAML": _parse_yaml, "JSON": json.loads}[kind](text)  # type: ignore[operator]
+        document = parsers[kind](text)
     except (ValueError, RecursionError) as error:
         cause = " ".join(str(error).split())
         raise PlannerError(

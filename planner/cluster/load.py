@@ -14,11 +14,6 @@ from planner.cluster.wiring import host_order, places
 from planner.errors import PlannerError, suggest
 from planner.files import read_document, source_of, validate
 
-__all__ = [
-    "assumptions", "builtin_clusters", "builtin_devices", "changed", "cluster_from", "load_cluster", "load_device",
-    "non_blocking", "without_group",
-]  # fmt: skip
-
 _COUNT_AND_DEVICE = re.compile(r"(\d{1,9})-?[x×*]-?(.+)")
 _NETWORK_KEYS = ("nics_per_node", "nic_gbps", "fabric")
 _GUESSED_FROM = {

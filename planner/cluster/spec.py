@@ -12,8 +12,6 @@ from planner.cluster.units import Count, GBPerS, Gbps, GiB, Milliseconds, Ratio
 from planner.errors import PlannerError
 from planner.files import Record, Source
 
-__all__ = ["MAX_DEVICES", "Calibration", "Cluster", "Device", "Fabric", "NodeGroup", "Switch"]
-
 MAX_DEVICES = 1_048_576
 
 Fabric = Literal["infiniband", "roce", "efa", "slingshot", "omnipath", "tcp", "gpudirect-tcp"]

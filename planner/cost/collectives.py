@@ -107,13 +107,6 @@ def in_network_available(span: Span) -> bool:
     return bool(curves_of(span, "all_reduce", "in-network"))
 
 
-@lru_cache(maxsize=2**14)
-def best_s_per_byte(span: Span, op: str) -> float:
-    """A lower bound on time over size, under any algorithm."""
-    curves = (curve for name in ALGORITHMS for curve in curves_of(span, op, name))
-    return min((max(curve.s_per_byte, curve.tier_s_per_byte) for curve in curves), default=0.0)
-
-
 def channels(span: Span) -> int:
     """Thread blocks of a ring: two for each path. NCCL's logs show 24 on NVLink, and two for each NIC across nodes."""
     if span.ranks < 2:

@@ -109,11 +109,12 @@ def outer_step_s(kernels: Kernels, sync: str, elements: float) -> float:
 
 def listed_buckets(pricing: Pricing, layout: Layout) -> list[float]:
     """The elements of each bucket that DDP makes under the layout's list of caps, in the order that they are sent."""
-    if (key := ("buckets", layout.buckets)) not in pricing.memo:
+    buckets: list[float] | None = pricing.memo.get(key := ("buckets", layout.buckets))
+    if buckets is None:
         elements = [tensor.elements for tensor in tensors_of(pricing)]
         caps = [cap_mib * 2**20 / 4 for cap_mib in layout.bucket_caps_mib]
-        pricing.memo[key] = merging.summed(elements, merging.ends_under(elements, caps))
-    return pricing.memo[key]  # type: ignore[no-any-return]
+        buckets = pricing.memo[key] = merging.summed(elements, merging.ends_under(elements, caps))
+    return buckets
 
 
 def bucket_elements(pricing: Pricing, layout: Layout) -> float:

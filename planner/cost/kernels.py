@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from planner.cluster.spec import Device
+from planner.cluster.device import Device
 from planner.cost.constants import Constants
 from planner.cost.software import has_async_mma
 from planner.plan.job import AttentionKernel, Precision

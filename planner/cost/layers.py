@@ -125,8 +125,8 @@ def passes_of(pricing: Pricing, unit: Unit, site: Site, layout: Layout, recomput
     if unit.training == "frozen" or unit.role != "block":
         recompute = "none"
     key = (
-        id(work), *site[1:5], layout.overlap_tp, layout.overlap_experts, layout.dispatcher,
-        layout.all_reduce, layout.all_gather, layout.reduce_scatter,
+        id(work), site.tensor, site.context, site.expert, site.expert_tensor, layout.overlap_tp,
+        layout.overlap_experts, layout.dispatcher, layout.all_reduce, layout.all_gather, layout.reduce_scatter,
     )  # fmt: skip
     if (known := pricing.memo.get(key)) is None:
         known = pricing.memo[key] = {way: _exposed(pricing, work, site, layout, way) for way in (True, False)}
@@ -136,7 +136,8 @@ def passes_of(pricing: Pricing, unit: Unit, site: Site, layout: Layout, recomput
             redone = work._replace(transfers=tuple(each for each in work.transfers if each.redone))
             again = _exposed(pricing, redone, site, layout, True)
         known[recompute] = _passes(pricing, work, layout, recompute, known[True], known[False], again)
-    return known[recompute]  # type: ignore[no-any-return]
+    passes: Passes = known[recompute]
+    return passes
 
 
 def _passes(

@@ -9,7 +9,8 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
-from planner.cluster.spec import Calibration, Cluster, Device
+from planner.cluster.device import Device
+from planner.cluster.spec import Calibration, Cluster
 from planner.cluster.wiring import Level, domains, levels
 from planner.cost.fabric import SAMPLED_BLOCKS, Axes, Cut, cut_of, ecmp_share, merged, senders_out
 

@@ -7,7 +7,8 @@ from copy import copy
 from math import log, sqrt
 from typing import Any
 
-from planner.cluster.spec import Cluster, Device
+from planner.cluster.device import Device
+from planner.cluster.spec import Cluster
 from planner.cost.constants import Constants, fitted_constants
 from planner.cost.kernels import Kernels, kernels_of
 from planner.cost.operators import Setting, Shard
@@ -104,7 +105,8 @@ class Pricing:
         shard = shard._replace(ep=layout.ep, etp=layout.etp)
         if (key, shard) not in self.memo:
             self.memo[key, shard] = work.joined(self._scaled(self._work(unit, device, shard), unit, device))
-        return self.memo[key, shard]  # type: ignore[no-any-return]
+        with_experts: Work = self.memo[key, shard]
+        return with_experts
 
     def _work(self, unit: Unit, device: Device, shard: Shard, dense_in: Layout | None = None) -> Work:
         """Of the dense operators if their layout is given, and otherwise of the routed ones."""
@@ -133,15 +135,17 @@ class Pricing:
                 parameters_of(unit.dense_ops, unit, self.job, self.tp_of(unit, layout), layout.pp > 1),
                 parameters_of(unit.routed_ops, unit, self.job, layout.etp, layout.pp > 1, layout.ep),
             )
-        return self.memo[key]  # type: ignore[no-any-return]
+        counts: tuple[Parameters, Parameters] = self.memo[key]
+        return counts
 
     def state(self, unit: Unit, site: Site, layout: Layout) -> State:
         counts = self.parameters(unit, layout)
         key = (id(counts), id(site), layout.zero, layout.offload, layout.local_weights, layout.compression, layout.sync)
-        if key not in self.memo:
+        state: State | None = self.memo.get(key)
+        if state is None:
             common = (self.kernels(site.device), self.software, self.job, layout, self.cluster.devices_per_node)
             state = state_of(counts[0], site.dense, *common)
             if unit.routed_ops:
                 state = State(*map(sum, zip(state, state_of(counts[1], site.routed, *common), strict=True)))
             self.memo[key] = state
-        return self.memo[key]  # type: ignore[no-any-return]
+        return state

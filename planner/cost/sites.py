@@ -5,7 +5,8 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import NamedTuple
 
-from planner.cluster.spec import Cluster, Device
+from planner.cluster.device import Device
+from planner.cluster.spec import Cluster
 from planner.cost.collectives import buffer_bytes, collective_s, forceable, in_network_available, sm_share
 from planner.cost.constants import Constants
 from planner.cost.placement import Span, send_span, span_of
@@ -187,8 +188,8 @@ class Sites:
         if key not in self._slices:
             inside = min(size, max(1, grid.run // stride))
             inside = inside if size % inside == 0 else 1
-            axes = ((inside, stride), (size // inside, stride * inside * grid.pp))
-            axes = ((size, stride),) if inside == size else tuple(axis for axis in axes if axis[0] > 1)  # type: ignore[assignment]
+            nested = ((inside, stride), (size // inside, stride * inside * grid.pp))
+            axes = ((size, stride),) if inside == size else tuple(axis for axis in nested if axis[0] > 1)
             extent = grid.run * (1 + grid.pp * (grid.runs - 1))
             firsts = range(0, grid.pp * grid.run, grid.run) if self.cluster.groups else (0,)
             groups = tuple(self._group(span_of(self.cluster, axes, first, extent)) for first in firsts)

@@ -8,7 +8,7 @@ from functools import cache
 from importlib.resources import files
 from typing import Any, Literal
 
-from planner.cluster.spec import Device
+from planner.cluster.device import Device
 from planner.plan.job import AttentionKernel
 
 GENERIC = "generic"
@@ -84,8 +84,10 @@ def _keys(name: str) -> dict[str, Any]:
 
 @cache
 def software_named(name: str) -> Software:
-    keys = {key: tuple(value) if isinstance(value, list) else value for key, value in _keys(name).items()}
-    return Software(name, **keys)  # type: ignore[arg-type]
+    keys: dict[str, Any] = {
+        key: tuple(value) if isinstance(value, list) else value for key, value in _keys(name).items()
+    }
+    return Software(name, **keys)
 
 
 def known_frameworks() -> set[str]:

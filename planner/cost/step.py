@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -79,10 +79,10 @@ class Step:
 
     def calls(self, stage: StageCost) -> list[Call]:
         """All that a rank of the stage issues in a step, with like calls counted together."""
-        times: Counter[Call] = Counter()
+        times: dict[Call, float] = defaultdict(int)
         for chunk in stage.chunks:
             for call in (*(call for _, cost in chunk.layers for call in cost.calls), *chunk.sends):
-                times[call._replace(times=1)] += call.times * self.shape.micro_batches  # type: ignore[assignment]
+                times[call._replace(times=1)] += call.times * self.shape.micro_batches
         calls = [call._replace(times=count) for call, count in times.items()]
         calls += [*stage.load.reductions, *stage.load.gathers]
         if self.tied_call and (stage is self.stages[0] or stage is self.stages[-1]):

@@ -27,11 +27,12 @@ def low_rank_values(rows: float, columns: float) -> float:
 
 def tensors_of(pricing: Pricing) -> Sequence[Tensor]:
     """A tied weight is finished by the layer that owns it, which is the earlier one."""
-    if ("tensors",) not in pricing.memo:
+    tensors: list[Tensor] | None = pricing.memo.get(("tensors",))
+    if tensors is None:
         own = {unit: list(_of_unit(pricing, unit)) for unit in pricing.unit_counts}
         forward = [each._replace(unit=index) for index, unit in enumerate(pricing.units) for each in own[unit]]
-        pricing.memo["tensors",] = forward[::-1]
-    return pricing.memo["tensors",]  # type: ignore[no-any-return]
+        tensors = pricing.memo["tensors",] = forward[::-1]
+    return tensors
 
 
 def _of_unit(pricing: Pricing, unit: Unit) -> Iterator[Tensor]:

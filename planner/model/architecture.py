@@ -6,12 +6,10 @@ from functools import lru_cache
 
 from planner.errors import PlannerError
 from planner.model.config import read_architecture
-from planner.model.dimensions import Architecture, Experts, Latent
+from planner.model.dimensions import Architecture
 from planner.model.families import READERS
 from planner.model.graph import Model
 from planner.model.keys import Keys
-
-__all__ = ["Architecture", "Experts", "Latent", "architecture_of"]
 
 
 @lru_cache(maxsize=64)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from math import gcd
+from typing import Any
 
 from planner.model.graph import Model
 from planner.plan.layout import DEFAULT_RANK_ORDER, FORCEABLE, RANK_ORDERS, Layout
@@ -114,9 +115,9 @@ def meaning_objections(model: Model, layout: Layout) -> Iterator[str]:
         yield f"Context parallelism splits attention, and {model.name} has none. Use cp=1."
 
 
-def idle_keys(model: Model, layout: Layout) -> dict[str, object]:
+def idle_keys(model: Model, layout: Layout) -> dict[str, Any]:
     """The keys that have no effect in this layout, each with the default that it is written as."""
-    idle: dict[str, object] = {}
+    idle: dict[str, Any] = {}
     if layout.tp == 1:
         idle |= {"sequence_parallel": False, "overlap_tp": False}
     if layout.cp == 1:

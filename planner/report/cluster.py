@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 
+from planner.cluster.device import Device
 from planner.cluster.hostlist import compress
 from planner.cluster.load import assumptions
-from planner.cluster.spec import Cluster, Device, NodeGroup
+from planner.cluster.spec import Cluster, NodeGroup
 from planner.cluster.wiring import Level, domains, host_order, levels
 from planner.cost.collectives import bus_factor, collective_s
 from planner.cost.placement import span_of

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from planner.plan.describe import CAUSE_NAMES, layout_text
 from planner.plan.document import Plan
-from planner.plan.layout import Layout
+from planner.plan.layout import Layout, Strategy
 from planner.plan.split import chunk_ranges
 from planner.report import explain, text
 from planner.report import plan as plan_view
@@ -159,11 +159,18 @@ def _layer_rows(explained: Explained) -> tuple[list[list[str]], int]:
         if (unit, strategy, device) in costliest:
             names = dict.fromkeys(text.shortened(model.layers[members[end][0]].name, 60) for end in (0, -1))
             cost = max((cost for _, cost in members), key=lambda each: each.time_s)
-            choices = [f"{strategy.recompute} recomputation"] * (strategy.recompute != "none")
-            choices += ["resharded"] * strategy.reshard + ["offloaded"] * strategy.offload
             figures = [text.seconds(cost.forward_s), text.seconds(cost.backward_s), text.size(cost.held_bytes)]
-            rows.append([" … ".join(names), ", ".join(choices) or "plain", device, f"{len(members):,}", *figures])
+            rows.append([" … ".join(names), _strategy_text(strategy), device, f"{len(members):,}", *figures])
     return rows, sum(len(members) for kind, members in kinds.items() if kind not in costliest)
+
+
+def _strategy_text(strategy: Strategy) -> str:
+    chosen = {
+        f"{strategy.recompute} recomputation": strategy.recompute != "none",
+        "resharded": strategy.reshard,
+        "offloaded": strategy.offload,
+    }
+    return ", ".join(name for name, applies in chosen.items() if applies) or "plain"
 
 
 def _scatter(explained: Explained) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from planner.plan.describe import layout_text, value_text
 from planner.report import text
 from planner.report.budget import cost_text, days_text, rough
 from planner.report.plan import caveat_notes
-from planner.workflows.sweep_answers import PAYS, Point, Series, Sweep
+from planner.workflows.sweep_answers import LEAST_EFFICIENCY, Point, Series, Sweep
 
 STATUS_NAMES = {"nothing_fits": "nothing fits", "illegal": "illegal"}
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
@@ -119,7 +119,8 @@ def _scaling_text(sweep: Sweep, series: Series) -> str:
     last = _size_text(sweep.points[series.scales_to])
     if series.scales_to == fitting[-1]:
         return f"{fewest} Scaling still pays at {last}." if len(fitting) > 1 else fewest
-    return f"{fewest} Scaling stops paying after {last}: past it a device does under {PAYS:.0%} of its best."
+    why = f"past it a device does under {LEAST_EFFICIENCY:.0%} of its best"
+    return f"{fewest} Scaling stops paying after {last}: {why}."
 
 
 def notes(sweep: Sweep) -> list[str]:
@@ -131,13 +132,14 @@ def notes(sweep: Sweep) -> list[str]:
             holders[sentence].append(point)
     found = []
     for sentence, own in holders.items():
-        where = ", ".join(place_text(each.at) for each in own[:3]) + f" and {len(own) - 3} more" * (len(own) > 3)
+        more = f" and {len(own) - 3} more" if len(own) > 3 else ""
+        where = ", ".join(place_text(each.at) for each in own[:3]) + more
         found.append(sentence if own == planned else f"{where}: {sentence}")
     batch_keys = {"job.global_batch", "job.batch_tokens", "job.seq_len"}
     if len({point.global_batch for point in planned}) > 1 and not batch_keys & set(sweep.over):
         found.append("The default batch differs between these points. Give --global-batch to hold it still.")
     if False in (priced := {point.budget.cost is not None for point in planned if point.budget}):
-        mixed = " Points without one rank after those that have one." * (True in priced)
+        mixed = " Points without one rank after those that have one." if True in priced else ""
         found.append(f"For a cost, set cluster.price_per_device_hour.{mixed}")
     return found
 

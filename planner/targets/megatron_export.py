@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from planner.model.architecture import Architecture, architecture_of
+from planner.model.architecture import architecture_of
+from planner.model.dimensions import Architecture
 from planner.plan.layout import DEFAULT_RANK_ORDER, Assignment
 from planner.targets.export import (
     LEARNING_RATE,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
-from planner.model.architecture import Architecture, Experts
+from planner.model.dimensions import Architecture, Experts
 from planner.model.graph import Model
 from planner.model.keys import Keys
 from planner.targets.common import rope_scaling

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from planner.cluster.spec import Cluster
-from planner.model.architecture import Architecture, architecture_of
+from planner.model.architecture import architecture_of
+from planner.model.dimensions import Architecture
 from planner.model.graph import Model
 from planner.plan.job import Job
 from planner.targets import common, exchange

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
 
-from planner.model.architecture import Architecture, architecture_of
+from planner.model.architecture import architecture_of
+from planner.model.dimensions import Architecture
 from planner.model.keys import Keys
 from planner.plan.layout import Assignment
 from planner.targets.common import rope_scaling

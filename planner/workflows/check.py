@@ -28,7 +28,6 @@ class Finding(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    path: Path
     findings: list[Finding]
     fresh: Plan | None  # None if nothing can be planned any more
 
@@ -40,7 +39,7 @@ def check_plan(path: Path, tolerance: float, *, exact: bool) -> Verdict:
     try:
         fresh = recommend_plan(inputs, max(TOP, sum(each.kind != "trainer" for each in saved.alternatives)))
     except PlannerError as error:
-        return Verdict(path, [*findings, Finding("fit", f"Planning again fails: {error}")], None)
+        return Verdict([*findings, Finding("fit", f"Planning again fails: {error}")], None)
     old_s, new_s = saved.prediction.step_time_s, fresh.prediction.step_time_s
     differences = list(_differences(saved, fresh))
     if differences and new_s < _present_s(saved, old_s) * (1 - tolerance - ROUNDING):
@@ -50,7 +49,7 @@ def check_plan(path: Path, tolerance: float, *, exact: bool) -> Verdict:
         )
     if exact:
         findings += [Finding("decision", difference) for difference in differences]
-    return Verdict(path, findings, fresh)
+    return Verdict(findings, fresh)
 
 
 def _present_inputs(saved: Plan) -> tuple[Inputs, list[Finding]]:

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from planner.cluster.device import load_device
 from planner.cluster.hostlist import expand
-from planner.cluster.load import changed, cluster_from, load_device
+from planner.cluster.load import changed, cluster_from
 from planner.cluster.local import device_for
 from planner.cluster.nccl_tests import Table, read_tables
 from planner.cluster.nvidia_smi import Node, read_node, without_colours

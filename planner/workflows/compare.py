@@ -20,7 +20,7 @@ from planner.cost.units import model_flops
 from planner.cost.wires import Wires
 from planner.errors import PlannerError
 from planner.plan.keys import refusal
-from planner.plan.layout import Layout
+from planner.plan.layout import Layout, Recompute
 from planner.plan.lossy import LOSSY, PERIODIC
 from planner.plan.rules import shape_objections
 from planner.plan.split import implied_assignment
@@ -100,7 +100,7 @@ class Setup:
     def layout(self, keys: Keys) -> Layout:
         plain = self.replicas.step.layout
         common: Keys = {"shard_size": plain.dp if keys.get("zero") else 1, "sync_period": 1, "bucket_mib": 0}
-        return replace(plain, **common | keys)  # type: ignore[arg-type]
+        return replace(plain, **common | keys)
 
     def outcome(self, method: Method) -> Outcome:
         """Every method has the same compute, so that a trainer's kernels do not pass for a gain in communication."""
@@ -124,20 +124,21 @@ def replicas_of(inputs: Inputs, servers: int | None = None, jitter: float | None
     """The largest micro-batch that fits, with recomputation only if none does without; failing that, under ZeRO-3."""
     cluster, saved = inputs.cluster, inputs.plan.job.fix if inputs.plan else {}
     implied = vars(Layout(dp=cluster.devices))  # a pin that says so, or that came with a plan, asks for nothing
-    fix = {k: v for k, v in inputs.job.fix.items() if v != saved.get(k) and (k in PINNABLE or v != implied[k])}
+    pins = {key: value for key, value in inputs.job.fix.items() if value != saved.get(key)}
+    fix: Keys = {key: value for key, value in pins.items() if key in PINNABLE or value != implied[key]}
     if cluster.devices == 1:
         raise PlannerError("bad_usage", "One device has nobody to exchange gradients with.", "Use two or more.")
     for key, value in fix.items():
         if key not in PINNABLE or isinstance(value, list) or value == "mixed":
             message = f"compare is for pure data parallelism, and cannot pin {key} to {value}."
             raise PlannerError("bad_usage", message, f"Pin only {', '.join(PINNABLE)}, each to one value.")
-    plain = Layout(dp=cluster.devices, **fix)  # type: ignore[arg-type]
+    plain = Layout(dp=cluster.devices, **fix)
     if reason := next(shape_objections(inputs.model, cluster.devices, inputs.global_batch, plain), None):
         raise refusal(reason)
     pricing = Pricing(inputs.model, cluster, inputs.job, software_named("pytorch"))
     sizes = [plain.micro_batch] if "micro_batch" in fix else divisors(inputs.global_batch // cluster.devices)[::-1]
-    kinds = [plain.recompute] if "recompute" in fix else ["none", "full"]
-    layouts = [replace(plain, micro_batch=size, recompute=kind) for kind in kinds for size in sizes]  # type: ignore[arg-type]
+    kinds: list[Recompute] = [fix["recompute"]] if "recompute" in fix else ["none", "full"]
+    layouts = [replace(plain, micro_batch=size, recompute=kind) for kind in kinds for size in sizes]
     sharded = Pricing(inputs.model, cluster, inputs.job, software_named("deepspeed"))
     fitting = chain(
         (each for each in layouts if _step(pricing, each).fits()),

@@ -146,7 +146,7 @@ def plain_layout(model: Model, devices: int, keys: Mapping[str, Any]) -> Layout:
         "offload_layers": model.blocks - 1 if layout.offload == "activations" else 0,
     }
     layout = Layout(**implied | dict(keys))
-    return replace(layout, **idle_keys(model, layout))  # type: ignore[arg-type]
+    return replace(layout, **idle_keys(model, layout))
 
 
 def filled_layout(inputs: Inputs, target: Target, keys: Mapping[str, Any]) -> Layout:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from planner.cost.compression import CODECS
 from planner.cost.exchanges import Exchange
-from planner.plan.job import Choice
 from planner.plan.lossy import LOSSY
 
 Dimension = Literal["architecture", "scheduling", "sharding", "compression", "synchronisation"]
-Keys = dict[str, Choice]
+Keys = dict[str, Any]  # of a layout
 
 
 class Method(NamedTuple):

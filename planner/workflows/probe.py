@@ -90,7 +90,7 @@ def _node_keys(reading: Reading) -> dict[str, Any]:
         "matmul_efficiency": 1,
         "memory_tb_s": _rounded(reading.memory_bytes_s / constants.streaming / 1e12),
     }
-    return keys | {"device": device, "intra_node": "pcie", "assumed": ["device"] * (not is_cpu)}
+    return keys | {"device": device, "intra_node": "pcie", "assumed": [] if is_cpu else ["device"]}
 
 
 def _local_links() -> dict[str, Any]:

@@ -43,7 +43,7 @@ def read_rows(path: Path) -> list[Row]:
 def _json_rows(text: str, path: Path) -> Iterator[Row]:
     decoder, between = json.JSONDecoder(), re.compile(r"(?:[\s,\[\]]|#.*|//.*)*")
     position, counted, line = 0, 0, 1
-    while (position := between.match(text, position).end()) < len(text):  # type: ignore[union-attr]
+    while (gap := between.match(text, position)) and (position := gap.end()) < len(text):
         line, counted = line + text.count("\n", counted, position), position
         try:
             row, position = decoder.raw_decode(text, position)

@@ -48,9 +48,13 @@ def for_rehearsal(model: Model, cluster: Cluster, job: Job, assignment: Assignme
     layout, whole = assignment.layout, job.global_batch or 0
     is_gpipe = layout.pp > 1 and layout.schedule == "gpipe"  # which keeps them all in flight
     batch = whole if is_gpipe else _short_batch(layout, layout.micro_batches(whole))
-    changes = [f"{layout.micro_batches(batch)} of the {layout.micro_batches(whole)} micro-batches"] * (batch < whole)
-    changes += [f"AdamW in place of {job.optimizer}"] * (job.optimizer != "adamw")
-    changes += ["no compilation"] * job.compile
+    changes = []
+    if batch < whole:
+        changes.append(f"{layout.micro_batches(batch)} of the {layout.micro_batches(whole)} micro-batches")
+    if job.optimizer != "adamw":
+        changes.append(f"AdamW in place of {job.optimizer}")
+    if job.compile:
+        changes.append("no compilation")
     job = job.model_copy(update={"global_batch": batch, "optimizer": "adamw", "compile": False})
     return StandIn(_priced(model, cluster, job, assignment), changes)
 
@@ -110,9 +114,8 @@ def _fewer_ranks(layout: Layout) -> Layout:
     cp = min(layout.cp, 2, ranks // (tp * pp))
     shards = min(layout.shard_size // gcd(layout.shard_size, layout.cp), 2, ranks // (tp * pp * cp))
     copies = min(layout.replicas // layout.shard_size, 2, ranks // (tp * pp * cp * shards))
-    degrees = {"dp": shards * copies, "tp": tp, "etp": min(layout.etp, tp), "pp": pp, "cp": cp}
-    rounds = min(layout.virtual_stages, MAX_ROUNDS)
-    return replace(layout, **degrees, shard_size=shards * cp, virtual_stages=rounds)  # type: ignore[arg-type]
+    dp, etp, rounds = shards * copies, min(layout.etp, tp), min(layout.virtual_stages, MAX_ROUNDS)
+    return replace(layout, dp=dp, tp=tp, etp=etp, pp=pp, cp=cp, shard_size=shards * cp, virtual_stages=rounds)
 
 
 def _merged(blocks: tuple[int, ...], chunks: int) -> tuple[int, ...]:

@@ -13,7 +13,7 @@ from planner.plan.document import Budget, Lossy, Prediction
 from planner.plan.layout import Layout
 
 SIZE_KEYS = ("cluster.nodes", "cluster.devices", "cluster.devices_per_node")
-PAYS = 0.8  # of the best throughput per device, the least at which more devices are still worth their price
+LEAST_EFFICIENCY = 0.8  # of the best throughput per device: below it, more devices are not worth their price
 
 
 class Point(Record):
@@ -68,7 +68,7 @@ def answered(model: str, keys: list[str], points: Sequence[Point], deadline_days
         shares = {index: rate / max(rates.values()) for index, rate in rates.items()}
         for index, share in shares.items():
             points[index] = points[index].model_copy(update={"scaling_efficiency": share})
-        scales_to = next((index for index in reversed(fitting) if shares[index] >= PAYS), None)
+        scales_to = next((index for index in reversed(fitting) if shares[index] >= LEAST_EFFICIENCY), None)
         smallest = next(iter(fitting), None)
         series.append(Series(at=dict(others), points=members, smallest=smallest, scales_to=scales_to))
     planned = [index for index, point in enumerate(points) if point.prediction]

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from planner.cluster.spec import Cluster, Device
+from planner.cluster.device import Device
+from planner.cluster.spec import Cluster
 from planner.workflows.inputs import Inputs
 
 
@@ -44,6 +45,7 @@ def _faster_nodes(cluster: Cluster) -> dict[str, Any]:
     if cluster.intra_node_gb_s:
         return {"cluster.intra_node_gb_s": 2 * cluster.intra_node_gb_s}
     links = {group.intra_node or cluster.intra_node for group in cluster.groups} or {cluster.intra_node}
-    names = ["host_gb_s"] * ("pcie" in links) + ["scale_up_gb_s"] * bool(links - {"pcie"} or cluster.nvlink_domain)
+    in_use = {"host_gb_s": "pcie" in links, "scale_up_gb_s": links - {"pcie"} or cluster.nvlink_domain}
+    names = [name for name, used in in_use.items() if used]
     rates = {f"{key}.{name}": getattr(device, name) for key, device in _devices(cluster).items() for name in names}
     return {key: 2 * gb_s for key, gb_s in rates.items() if gb_s}
