@@ -34,7 +34,7 @@ Hosts = Annotated[
 ]
 SeqLen = Annotated[str | None, Option("--seq-len", metavar="S", help="Tokens per sequence, as 8192 or 8k.")]
 GlobalBatch = Annotated[str | None, Option("--global-batch", metavar="B", help="Sequences or samples per step.")]
-BatchTokens = Annotated[str | None, Option("--batch-tokens", metavar="T", help="Tokens per step, as 4M (4 × 2^20).")]
+BatchTokens = Annotated[str | None, Option("--batch-tokens", metavar="N", help="Tokens per step, as 4M (4 × 2^20).")]
 Precision = Annotated[
     str | None,
     Option("--precision", metavar="P", help="fp32, fp16, bf16 (default) or fp8.", autocompletion=completion.precisions),
@@ -59,7 +59,7 @@ Fix = Annotated[
     ),
 ]
 Allow = Annotated[list[str] | None, Option("--allow", metavar="NAME", help="Permit a lossy or stale method.")]
-Tokens = Annotated[str | None, Option("--tokens", metavar="T", help="Tokens in the whole run, as 2T: days and cost.")]
+Tokens = Annotated[str | None, Option("--tokens", metavar="N", help="Tokens in the whole run, as 2T: days and cost.")]
 Output = Annotated[Path | None, Option("-o", "--output", metavar="FILE", help="Save the result.")]
 Html = Annotated[Path | None, Option("--html", metavar="FILE", help="Save a page of charts that works offline.")]
 Json = Annotated[bool, Option("--json", help="Print only JSON on stdout.")]

@@ -17,7 +17,7 @@ from planner.plan.describe import why_slower
 from planner.plan.document import Alternative, Lossy, Plan, Prediction
 from planner.plan.layout import Layout
 from planner.search.search import ROUGH, Goal
-from planner.targets.registry import target_named
+from planner.targets.registry import TARGETS, target_named
 from planner.workflows.estimate import step_of
 from planner.workflows.inputs import Inputs, inputs_of, with_settings
 from planner.workflows.links import Link, links_of
@@ -91,7 +91,7 @@ def explain(saved: Plan, report: Callable[[float], None], *, survey: bool = True
     step, inputs = step_of(saved), inputs_of(saved)
     plan = plan_of(inputs, saved.trainer, step)
     unchanged = abs(saved.prediction.step_time_s / step.time_s - 1) < SAME
-    searched = bool(saved.search and unchanged)
+    searched = bool(saved.search and unchanged and all(map(_is_sound, saved.alternatives)))
     if searched:
         plan = plan.model_copy(update={key: getattr(saved, key) for key in ("search", "advice", "lossy")})
     if not saved.search:
@@ -101,7 +101,7 @@ def explain(saved: Plan, report: Callable[[float], None], *, survey: bool = True
     tasks += [] if searched else [partial(replanner.plan, inputs)]
     tasks += [partial(_planned_with, replanner, inputs, change) for change in changes]
     candidates, *plans = run_all(tasks, report)
-    best = saved if searched else plans.pop(0)
+    best = plan if searched else plans.pop(0)
     rate = (best if isinstance(best, Plan) else plan).prediction.samples_per_s
     what_if = [_what_if(change, found, rate) for change, found in zip(changes, plans, strict=True)]
     alternatives = saved.alternatives if searched else list(_rivals(plan, best))
@@ -128,6 +128,12 @@ def explain(saved: Plan, report: Callable[[float], None], *, survey: bool = True
         notes=notes,
     )
     return Explained(plan, step, explanation)
+
+
+def _is_sound(alternative: Alternative) -> bool:
+    """A file's runners-up are shown as they stand, unless an edit has left one without a meaning."""
+    prediction = alternative.prediction
+    return alternative.trainer in TARGETS and min(prediction.step_time_s, prediction.peak_memory_gib) > 0
 
 
 def _planned_with(replanner: Replanner, inputs: Inputs, change: Doubling) -> Plan | PlannerError:

@@ -132,3 +132,20 @@ def test_fsdp_gathers_in_the_forward_pass_and_reduces_in_the_backward_one():
         own = [piece for piece in slices if piece.stream == each.traffic]
         assert {passes[piece.start_s] for piece in own} == {kind}
         assert sum(piece.end_s - piece.start_s for piece in own) == pytest.approx(each.time_s, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda plan: plan["alternatives"][0].update(trainer="mine"),
+        lambda plan: plan["alternatives"][0]["prediction"].update(step_time_s=0),
+        lambda plan: plan["prediction"].update(samples_per_s=0),
+    ],
+)
+def test_edited_figures_are_worked_out_again(cli, tmp_path, edit):
+    plan = cli("recommend", "gpt2", "--cluster", "1xrtx-4090", "--target", "accelerate", "--json").json
+    edit(plan)
+    (path := tmp_path / "plan.json").write_text(json.dumps(plan))
+    explanation = cli("explain", path, "--html", tmp_path / "page.html", "--json").json
+    assert all(each["trainer"] == "accelerate" for each in explanation["alternatives"])
+    assert min(each["prediction"]["step_time_s"] for each in explanation["alternatives"]) > 0
