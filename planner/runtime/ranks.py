@@ -60,12 +60,17 @@ def run_on_ranks(task: Task[Result], ranks: int, timeout_s: float) -> list[Resul
         return run_apart(works, timeout_s, fork=not on_gpus)
 
 
-def run_apart(works: Mapping[int, Callable[[], Result]], timeout_s: float, *, fork: bool) -> list[Result]:
-    """Each rank's work in a process of its own, of which none outlives this call or this process.
+def can_fork() -> bool:
+    """A fork shares the imports, which take seconds and hundreds of megabytes a rank.
 
-    A fork shares the imports, which take seconds and hundreds of megabytes a rank; CUDA does not survive one.
+    The threads that autograd starts in a build for an accelerator do not survive one, even if the work is on the CPU.
     """
-    context: Any = multiprocessing.get_context("fork" if fork and sys.platform != "win32" else "spawn")
+    return sys.platform == "linux" and torch.accelerator.current_accelerator() is None
+
+
+def run_apart(works: Mapping[int, Callable[[], Result]], timeout_s: float, *, fork: bool) -> list[Result]:
+    """Each rank's work in a process of its own, of which none outlives this call or this process."""
+    context: Any = multiprocessing.get_context("fork" if fork and can_fork() else "spawn")
     children: dict[Connection, tuple[int, Any]] = {}
     try:
         for rank, work in works.items():

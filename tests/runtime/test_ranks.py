@@ -11,7 +11,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from planner.runtime.ranks import RankFailure, run_on_ranks
+from planner.runtime.ranks import RankFailure, can_fork, run_on_ranks
+
+pytestmark = pytest.mark.skipif(not can_fork(), reason="a new process cannot import these tasks")
 
 
 def summed(device, fault=lambda: None):

@@ -185,3 +185,11 @@ def test_under_torchrun_only_the_first_rank_reports(plan_file, examples, torchru
 def test_what_cannot_be_verified_is_refused(cli, plan_file, flags, arguments, named):
     run = cli("verify", plan_file(2, "tp=1", *flags), *arguments)
     assert (run.status, named in run.err) == (2, True)
+
+
+@pytest.mark.slow
+def test_ranks_start_afresh_where_they_cannot_fork(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("planner.runtime.ranks.can_fork", lambda: False)
+    job = ["gpt2", "--cluster", "2xh100-sxm", "--global-batch", 4, "--target", "pytorch", "--fix", "zero=3"]
+    cli("estimate", *job, "-o", tmp_path / "plan.json")
+    assert cli("verify", tmp_path / "plan.json", "--json").json["passed"]
