@@ -155,7 +155,12 @@ def _passes(
         held_bytes = min(held_bytes, work.saved_bytes)
     # PyTorch's checkpointing runs a hook for every saved tensor, in the forward pass and when it is repeated.
     hooks = (pricing.constants.recorded_launches - 1) * pricing.software.early_stop * (recompute != "none")
-    hooks_s = hooks * work.forward_launches * pricing.constants.launch_s * pricing.cluster.calibration.host_scale
+    hook_s = hooks * pricing.constants.launch_s
+    if (
+        hooks and recompute == "selective" and not pricing.job.compile
+    ):  # its policy dispatches in Python, as DTensor does
+        hook_s += pricing.constants.dtensor_launch_s
+    hooks_s = hook_s * work.forward_launches * pricing.cluster.calibration.host_scale
     launch_s, call_s = pricing.launch_s(layout), pricing.collective_launch_s
     return Passes(
         work.forward_s + sum(forward[:3]),
