@@ -89,6 +89,8 @@ def cp_needs_plain_attention(case: Case) -> str | None:
 def cp_needs_fused_attention(case: Case) -> str | None:
     if case.layout.cp > 1 and (case.job.attention in ("unfused", "flash1") or case.job.precision == "fp32"):
         return "Context parallelism needs a fused attention kernel and 16-bit activations. Use cp=1."
+    if case.layout.cp > 1 and not case.job.attention and not all(each.bf16 for each in case.cluster.device_kinds):
+        return "Context parallelism needs a fused attention kernel, which devices before Ampere lack. Use cp=1."
     return None
 
 

@@ -166,3 +166,8 @@ def test_more_host_memory_than_was_guessed_is_a_remedy(cli):
     size = re.search(r"--set cluster.host_memory_gib=(\d+)", cli(*job).err)[1]
     assert 8e9 * 16 / 2**30 < int(size) <= 256  # weights, gradients and Adam's state
     assert cli(*job, "--set", f"cluster.host_memory_gib={size}").status == 0
+
+
+def test_a_device_without_fused_attention_gets_no_context_parallelism(cli):
+    done = cli("estimate", "llama-2-7b", "--cluster", "dgx-1", "--target", "megatron", "--fix", "cp=2")
+    assert done.status == 2 and "fused attention" in done.err
