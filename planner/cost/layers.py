@@ -5,6 +5,7 @@ from __future__ import annotations
 from math import log, sqrt
 from typing import NamedTuple
 
+from planner.cost.nccl_links import PCIE
 from planner.cost.pricing import Pricing
 from planner.cost.sharding import sharded
 from planner.cost.sites import Call, Group, Site, algorithm_for
@@ -88,8 +89,13 @@ def layer_cost(pricing: Pricing, unit: Unit, site: Site, layout: Layout, strateg
     host_held_bytes = held_bytes if strategy.offload else 0.0
     held_bytes, working_bytes = held_bytes - host_held_bytes, working_bytes + 2 * host_held_bytes
     host_link = site.device.host_gb_s * 1e9 * pricing.constants.host_link
-    out_s = max(0, (host_held_bytes + shards.forward_host_bytes) / host_link - passes.forward_s)
-    back_s = max(0, (host_held_bytes + shards.backward_host_bytes) / host_link - passes.backward_s)
+    out_s = back_s = 0.0
+    if layout.offload != "none":
+        shares_bus = site.dense.shards.span.intra in PCIE  # the copies then queue behind the gathers and reductions
+        out_s = (host_held_bytes + shards.forward_host_bytes) / host_link + shards.gather_s * shares_bus
+        back_s = (host_held_bytes + shards.backward_host_bytes) / host_link + late_s * shares_bus
+        out_s = max(0, out_s - passes.forward_s - weights_s * shares_bus)
+        back_s = max(0, back_s - passes.backward_s - behind_s * shares_bus)
 
     forward_s, backward_s = passes.forward_s + weights_s + out_s, passes.backward_s + behind_s + back_s
     paced_forward_s = paced_s(forward_s, passes.forward_host_s + shards.forward_host_s)

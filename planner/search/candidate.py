@@ -46,7 +46,7 @@ class Candidate:
     def _bounded(self, draft: Draft, margin: float) -> Iterator[Bounded]:
         space = self.space
         late = {key: (choices(space.fix, key) or [getattr(Layout, key)])[0] for key in _LATE_KEYS}
-        if (whole := space.decided(draft, late)) is None or late["priority"] not in space.target.values("priority"):
+        if (whole := space.decided(draft, late)) is None:
             return
         layout = Layout(**whole.keys)
         plain, schemes = Surrogate(space.pricing, layout, margin), list(schemes_of(space, whole, uniform=self.uniform))

@@ -105,7 +105,10 @@ class Space:
         return [value for value in self.target.values(key) if value in pins]
 
     def tensor_degrees(self) -> Iterator[Draft]:
-        return self.each(self.root, tp=self.counts("tp", divisors(self.cluster.devices)))
+        """None at all if a pin that only the leaves look at can never hold."""
+        reductions = [kind for kind in self.named("in_network") if kind == "none" or self.cluster.in_network_groups]
+        possible = divisors(self.cluster.devices) if reductions and self.named("priority") else ()
+        return self.each(self.root, tp=self.counts("tp", possible))
 
     def context_degrees(self, draft: Draft) -> Iterator[Draft]:
         possible = divisors(self.cluster.devices // draft.keys["tp"]) if self.model.attentions else (1,)

@@ -153,6 +153,8 @@ def test_a_slow_group_of_nodes_is_better_left_out(cli, tmp_path):
         ("gpt2 --cluster dgx-h100 --fix tpp=2", "'tp'"),
         ("gpt2 --cluster dgx-h100 --fix tp=3", "divisor of 8"),
         ("gpt2 --cluster dgx-h100 --fix tp=8", "heads"),
+        ("gpt2 --cluster dgx-h100 --fix in_network=shards", "in_network"),
+        ("gpt2 --cluster dgx-h100 --fix priority=true", "priority"),
         ("gpt2 --cluster dgx-h100 --target megatrom", "megatron"),
         ("gpt2 --cluster dgx-a100 --precision fp8", "fp8"),
         ("gemma-2-9b --cluster dgx-h100 --target megatron", "soft-capping"),

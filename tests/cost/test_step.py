@@ -146,3 +146,11 @@ def test_76_gib_of_tensors_do_not_fit_an_80_gb_device():
     beside_gib = plan.prediction.peak_memory_gib - plan.prediction.peak_allocated_gib
     assert beside_gib >= 4.9  # as reported
     assert 76 + beside_gib > plan.stages[0].capacity_gib
+
+
+def test_offloaded_activations_and_gathers_share_one_pcie_link():
+    layout = {"zero": 3, "offload": "activations", "offload_layers": 31}
+    plan = estimate("llama-2-7b", layout, "4xl40s", seq_len=1024, global_batch=4, target="megatron")
+    kept = estimate("llama-2-7b", {"zero": 3}, "4xl40s", seq_len=1024, global_batch=4, target="megatron")
+    copied_s = 2 * plan.prediction.host_memory_gib / 4 * GIB / (plan.cluster.device.host_gb_s * 1e9)
+    assert plan.prediction.step_time_s > kept.prediction.step_time_s + copied_s  # the gathers already fill the link
