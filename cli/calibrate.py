@@ -13,7 +13,7 @@ from . import flags, options
 
 
 def command(
-    files: Annotated[list[Path], Argument(metavar="FILE...", help="nccl-tests logs, and runs as JSON lines or CSV.")],
+    files: Annotated[list[Path], Argument(metavar="FILE", help="nccl-tests logs, and runs as JSON lines or CSV.")],
     cluster: options.Cluster = None,
     nodes: options.Nodes = None,
     devices_per_node: options.DevicesPerNode = None,

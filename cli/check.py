@@ -13,7 +13,7 @@ from . import flags, options
 
 
 def command(
-    plans: Annotated[list[Path], Argument(metavar="PLAN...", help="Saved plans.", show_default=False)],
+    plans: Annotated[list[Path], Argument(metavar="PLAN", help="Saved plans.", show_default=False)],
     tolerance: Annotated[str, Option("--tolerance", metavar="SHARE", help="As 1% or 0.01.")] = "1%",
     exact: Annotated[bool, Option("--exact", help="Also fail on any changed decision.")] = False,
     update: Annotated[bool, Option("--update", help="Replace each plan that fails with a fresh one.")] = False,

@@ -12,7 +12,7 @@ from . import flags, options
 
 
 def command(
-    files: Annotated[list[Path], Argument(metavar="PLAN...", help="Saved plans, one for each job.")],
+    files: Annotated[list[Path], Argument(metavar="PLAN", help="Saved plans, one for each job.")],
     cluster: options.Cluster = None,
     nodes: options.Nodes = None,
     hosts: options.Hosts = None,

@@ -11,7 +11,7 @@ from . import flags, options
 
 def command(
     kind: Annotated[
-        str | None, Argument(metavar="[KIND]", help="models, devices, clusters, targets or keys.", show_default=False)
+        str | None, Argument(metavar="KIND", help="models, devices, clusters, targets or keys.", show_default=False)
     ] = None,
     as_json: options.Json = False,
 ) -> None:

@@ -15,7 +15,7 @@ Model = Annotated[
     str, Argument(metavar="MODEL", help=_MODEL_HELP, show_default=False, autocompletion=completion.models)
 ]
 OptionalModel = Annotated[
-    str | None, Argument(metavar="[MODEL]", help=_MODEL_HELP, show_default=False, autocompletion=completion.models)
+    str | None, Argument(metavar="MODEL", help=_MODEL_HELP, show_default=False, autocompletion=completion.models)
 ]
 PlanFile = Annotated[Path, Argument(metavar="PLAN", help="A saved plan.", show_default=False)]
 Cluster = Annotated[
