@@ -45,7 +45,12 @@ class Device(Record):
             data = {key: value.lower() if key == "architecture" and isinstance(value, str) else value
                     for key, value in data.items()}  # fmt: skip
             if "architecture" not in data or plain_name(name) in builtin_devices():
-                return _device_keys(device_name(name)) | data | {"name": device_name(name)}
+                try:
+                    return _device_keys(device_name(name)) | data | {"name": device_name(name)}
+                except PlannerError as error:
+                    needed = ", ".join(key for key, field in cls.model_fields.items() if field.is_required())
+                    remedy = f"{error.remedy} A table for a device of your own has: {needed}."
+                    raise PlannerError(error.code, error.message, remedy) from None
         return data
 
 

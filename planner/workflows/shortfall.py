@@ -12,6 +12,7 @@ from planner.cluster.spec import MAX_DEVICES
 from planner.cost.memory import GIB
 from planner.errors import PlannerError
 from planner.plan.describe import layout_text, value_text
+from planner.plan.layout import Layout
 from planner.search.search import ANY_FIT, Goal
 from planner.workflows.advice import advice_for
 from planner.workflows.contest import Contest, Entry
@@ -21,6 +22,8 @@ from planner.workflows.inputs import Inputs, with_settings
 ENDLESS = 2.0**40  # times a device's memory
 CLOSE_ENOUGH = 1.02
 MOST_REMEDIES = 3
+# The degree without which a key has no effect, and so breaks no rule.
+AXIS_OF = {"schedule": "pp", "virtual_stages": "pp", "sequence_parallel": "tp", "overlap_tp": "tp", "cp_kind": "cp"}
 HOST_SIZES_GIB = (64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048)
 
 
@@ -122,8 +125,11 @@ def _illegal(inputs: Inputs) -> PlannerError:
     fix = {key: value[0] if isinstance(value, list) else value for key, value in inputs.job.fix.items()}
     if fix.get("recompute") == "mixed":
         fix.setdefault("recompute_layers", 1)
+    devices = inputs.cluster.devices
+    least = next((ways for ways in range(2, devices + 1) if devices % ways == 0), 1)
+    axes = {axis: least for key, axis in AXIS_OF.items() if fix.get(key, getattr(Layout, key)) != getattr(Layout, key)}
     try:
-        estimate_plan(replace(inputs, job=inputs.job.model_copy(update={"fix": fix}), assumed=(), plan=None))
+        estimate_plan(replace(inputs, job=inputs.job.model_copy(update={"fix": axes | fix}), assumed=(), plan=None))
     except PlannerError as error:
         return error
     pins = " ".join(f"{key}={value_text(value)}" for key, value in fix.items())

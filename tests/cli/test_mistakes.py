@@ -171,3 +171,15 @@ def test_more_host_memory_than_was_guessed_is_a_remedy(cli):
 def test_a_device_without_fused_attention_gets_no_context_parallelism(cli):
     done = cli("estimate", "llama-2-7b", "--cluster", "dgx-1", "--target", "megatron", "--fix", "cp=2")
     assert done.status == 2 and "fused attention" in done.err
+
+
+def test_a_half_described_device_is_told_what_it_lacks(cli):
+    Path("ours.yaml").write_text("device: {name: mine, memory_gib: 48}")
+    done = cli("cluster", "show", "ours.yaml")
+    assert done.status == 2 and "architecture" in done.err and "fp16_tflops" in done.err
+
+
+@pytest.mark.parametrize(("target", "pin"), [("megatron", "schedule=zero-bubble"), ("deepspeed", "overlap_tp=true")])
+def test_a_pin_that_the_trainer_lacks_is_refused_by_its_rule(cli, target, pin):
+    done = cli("recommend", "llama-2-7b", "--cluster", "dgx-h100", "--target", target, "--fix", pin)
+    assert done.status == 2 and f"no setting for {pin}" in done.err
