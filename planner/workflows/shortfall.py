@@ -41,13 +41,19 @@ def failure(contest: Contest, *, remedies: bool = True) -> PlannerError:
             "nothing_fits", "The search gave up.", f"Pin a layout, as in --fix {layout_text(step.layout)}."
         )
     message = (
-        f"Nothing fits: the leanest layout ({leanest.target.name}, {layout_text(step.layout, brief=True)}) needs "
+        f"Nothing fits: the leanest layout found ({leanest.target.name}, {layout_text(step.layout, brief=True)}) needs "
         f"{peak_gib:,.1f} GiB a device, {peak_gib - allowed_gib:,.1f} GiB more than the {allowed_gib:.1f} GiB that "
         f"a margin of {100 * contest.margin:.3g}% leaves of {capacity_gib:.1f}."
     )
     changes = list(islice(_changes(contest, step.fill), MOST_REMEDIES)) if remedies else []
-    remedy = f"It fits with {', or with '.join(changes)}." if changes else "Use a smaller model or larger devices."
+    remedy = f"It fits with {', or with '.join(changes)}." if changes else _untried(inputs)
     return PlannerError("nothing_fits", message, " ".join([*advice[:1], remedy]))
+
+
+def _untried(inputs: Inputs) -> str:
+    if inputs.job.fix or inputs.job.target != "any":
+        return "Try --target any with no pins, on more nodes; or use a smaller model or larger devices."
+    return "Use a smaller model or larger devices."
 
 
 def fitting(inputs: Inputs) -> Entry | None:
