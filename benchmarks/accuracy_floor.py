@@ -1,6 +1,8 @@
 """Runs the scorer on the measured data, and fails if a figure is worse than the one that docs/accuracy.md gives.
 
-python benchmarks/accuracy_floor.py ../shared
+python benchmarks/accuracy_floor.py FOLDER
+
+FOLDER holds score.py and data/.
 """
 
 from __future__ import annotations

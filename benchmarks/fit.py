@@ -1,6 +1,6 @@
 """Fits the training cost model's constants to measured runs, and scores each source when it is left out.
 
-    python benchmarks/fit.py ../shared/data/runs [--write] [--plot docs/accuracy.png]
+    python benchmarks/fit.py FOLDER [--write] [--plot docs/accuracy.png]
 
 Every source weighs the same. Errors are taken in the logarithm, under a loss that outliers cannot pull far, and each
 constant is held near what physics or a published benchmark suggests. Each source may be a little faster or slower
@@ -70,11 +70,11 @@ PRIORS = {
     "send_slowdown": (1.3, 0.4, 1, INF),
     "jitter": (0.01, 0.5, 0, INF),
     "slack": (0.1, 0.4, 0, INF),
-    "state_slack": (0.03, 0.35, 0, INF),
-    "lingering": (2, 0.5, 0, INF),
+    "state_slack": (0.04, 0.4, 0, INF),
+    "lingering": (3, 0.3, 0, INF),
     "slack_gib": (0.7, 0.5, 0, INF),
     "context_gib": (0.7, 0.2, 0, INF),
-    "communicator_gib": (0.3, 0.5, 0, INF),
+    "communicator_gib": (0.35, 0.15, 0, INF),
 }
 NAMES = list(PRIORS)
 EXPECTED, WIDTHS, LOWEST, HIGHEST = (np.array(column, dtype=float) for column in zip(*PRIORS.values(), strict=True))

@@ -23,15 +23,22 @@ CASES = (
 )
 
 
+def gain_text(plan: planner.Plan) -> str:
+    assert plan.search
+    uniform_s = plan.search.best_uniform_step_time_s
+    return f"{uniform_s / plan.prediction.step_time_s - 1:.1%}" if uniform_s else "no uniform layout fits"
+
+
 def main() -> None:
-    print("| model | cluster | plan | step, s | best uniform, s | gain |\n|---|---|---|---|---|---|")
+    print("| model | cluster | plan | gain | gain within `pytorch` |\n|---|---|---|---|---|")
     for model, cluster, nodes, seq_len, batch in CASES:
         plan = planner.recommend(model, cluster, nodes=nodes, seq_len=seq_len, global_batch=batch)
-        assert plan.search
-        step_s, uniform_s = plan.prediction.step_time_s, plan.search.best_uniform_step_time_s
-        against = f"{uniform_s:.2f} | {uniform_s / step_s - 1:.1%}" if uniform_s else "none fits | "
+        try:
+            freest = gain_text(planner.recommend(plan, target="pytorch"))
+        except planner.PlannerError:
+            freest = "does not fit"
         layout = f"{plan.trainer}, {layout_text(plan.layout, brief=True)}"
-        print(f"| {model} | {nodes} × {cluster} | {layout} | {step_s:.2f} | {against} |", flush=True)
+        print(f"| {model} | {nodes} × {cluster} | {layout} | {gain_text(plan)} | {freest} |", flush=True)
 
 
 if __name__ == "__main__":

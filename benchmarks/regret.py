@@ -28,7 +28,7 @@ from planner.workflows.plans import pricing_for
 # Model, its blocks if they are cut down, cluster, nodes, devices a node, sequence, batch, trainer.
 CASES = (
     ("llama-3.1-70b", 6, "aws-p4d", 1, 4, 8192, 16, "megatron"),
-    ("gemma-2-9b", 4, "aws-p4d", 2, 1, 8192, 8, "pytorch"),
+    ("gemma-2-9b", 4, "aws-p4d", 2, 1, 4096, 8, "pytorch"),
     ("mixtral-8x7b", 4, "aws-p4d", 2, 2, 4096, 16, "megatron"),
     ("llama-3.1-8b", 0, "dgx-h100", 8, 8, 8192, 512, "megatron"),
     ("llama-3.1-8b", 0, "aws-p4d", 2, 8, 8192, 64, "torchtitan"),

@@ -24,7 +24,8 @@ from planner.targets.target import Target
 SIMPLER = 0.001  # of the step: what each further technique must gain to be worth its trouble
 OFFLOAD_TECHNIQUES = 10  # offload counts as so many, since no measured run has it
 SURROGATE_ERROR = 0.01  # a solution is priced if it could win when the surrogate is this much too high
-HURRY = 0.03
+HURRY = 0.03  # by this share leaves jump the queue once the budget is spent, so that the search ends with a result
+MESH_SHARE = 0.25  # of the budget of leaves, the most that goes to one mesh once it has a plan
 MESH_KEYS = ("dp", "tp", "pp", "cp", "ep")
 
 
@@ -43,8 +44,8 @@ THOROUGH = Effort(gap=0.004, candidates=400, priced=30, solves=6, worth_solving=
 FAIR = Effort(gap=0.004, candidates=150, priced=15, solves=2, worth_solving=0.005, solver_s=0.03)  # for the baselines
 ROUGH = Effort(gap=0.03, candidates=50, priced=6, solves=1, worth_solving=0.06, solver_s=0.02)  # for the runners-up
 ANY_FIT = Effort(gap=0.5, candidates=0, priced=0, solves=0, worth_solving=0.9, solver_s=0.05)
-EXACT = Effort(gap=0, candidates=10**9, priced=10**9, solves=10**9, worth_solving=0, solver_s=60)
 HOPELESS = 3000  # leaves after which a search that has found nothing gives up
+HOPELESS_SOLVES = 60
 
 
 @dataclass(frozen=True)
@@ -126,10 +127,19 @@ def handicap(keys: Keys) -> float:
     return float(1 + SIMPLER * techniques)
 
 
+class _Waiting(NamedTuple):
+    priority: float
+    order: int  # of arrival, which breaks ties
+    bound_s: float
+    draft: Draft
+    action: Callable[[], None]
+    kind: Kind
+
+
 class _Search:
     def __init__(self, searcher: Searcher, goal: Goal, visit: Callable[[Step], None] | None) -> None:
         self.searcher, self.goal, self.effort, self.visit = searcher, goal, goal.effort, visit
-        self.heap: list[tuple[float, int, float, Draft, Callable[[], None], Kind]] = []
+        self.heap: list[_Waiting] = []
         self.order = count()
         self.per_mesh: Counter[tuple[int, ...]] = Counter()
         self.best: dict[tuple[int, ...], tuple[float, Step]] = {}
@@ -185,7 +195,7 @@ class _Search:
         priority = bound_s * handicap(draft.keys)
         if kind is not Kind.NODE:
             priority *= 1 - self.effort.gap - HURRY * min(1, self.candidates / max(1, self.effort.candidates))
-        heappush(self.heap, (priority, next(self.order), bound_s, draft, action, kind))
+        heappush(self.heap, _Waiting(priority, next(self.order), bound_s, draft, action, kind))
 
     def _push_nodes(self, nodes: Iterable[Node], least_s: float) -> None:
         for node in nodes:
@@ -199,7 +209,7 @@ class _Search:
             return
         mesh = mesh_of(node.draft.keys)
         self.per_mesh[mesh] += 1
-        if mesh in self.best and self.per_mesh[mesh] > self.effort.candidates / 4:  # leave some for the others
+        if mesh in self.best and self.per_mesh[mesh] > MESH_SHARE * self.effort.candidates:
             self._leave(bound_s, node.draft)
             return
         candidate = self.searcher.candidate(node.draft, self.goal)
@@ -211,7 +221,7 @@ class _Search:
         wanted_s, effort = self._wanted_s(draft.keys), self.effort
         found, bound_s = [candidate.quick(wanted_s)], candidate.bound_s
         quick_s = found[0].step_s if found[0] else inf
-        solves = effort.solves if self._may_stop or self.surrogate_s < inf or found[0] else HOPELESS // 50
+        solves = effort.solves if self._may_stop or self.surrogate_s < inf or found[0] else HOPELESS_SOLVES
         if candidate.settled:
             bound_s = min(quick_s, wanted_s)
         elif bound_s < quick_s * (1 - effort.worth_solving) and self.solved < solves:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
-from itertools import product
+from itertools import islice, product
 from math import isqrt
 from typing import Any, NamedTuple, cast
 
@@ -22,9 +22,15 @@ MOST_STAGES = 64
 MOST_CHUNKS = 256
 MOST_ROUNDS = 16
 LEAST_OFFLOADED_BYTES = 2 * 2**30  # of state per device: freeing less is within the error of the memory model
-STATE_BYTES = 16  # per parameter
+BYTES_PER_PARAMETER = 16  # of that state
 FEW_EXPERTS = 16  # with more, ep alone spreads them thinly enough, and they are too narrow to split
 LEAST_CONTEXT_TOKENS = 1024  # per rank; below that, attention is too short to hide its traffic or to fill the device
+
+# The degree that must be above 1 for a key to have any effect.
+_NEEDS = {
+    "cp_kind": "cp", "rank_order": "pp", "schedule": "pp", "sequence_parallel": "tp", "overlap_tp": "tp",
+    "overlap_experts": "ep", "dispatcher": "ep",
+}  # fmt: skip
 
 
 class Draft(NamedTuple):
@@ -95,11 +101,11 @@ class Space:
             return [count for count in possible if count in pins]
         return list(possible if usual is None or self.wide else usual)
 
-    def named(self, key: str, idle_by: str = "") -> list[Any]:
-        """Values of a named key. `idle_by` is the degree that, being 1, leaves the key without effect."""
+    def named(self, key: str, keys: Keys | None = None) -> list[Any]:
+        """Values of a named key. One that has no effect beside these `keys` keeps its default."""
         pins, default = choices(self.fix, key), getattr(Layout, key)
-        if idle_by:
-            return [default] if pins is None or default in pins or self.fix.get(idle_by) == 1 else []
+        if keys is not None and keys.get(degree := _NEEDS[key], 1) == 1:
+            return [default] if pins is None or default in pins or self.fix.get(degree) == 1 else []
         if pins is None:
             return list(self.target.offers.get(key, (default,)))
         return [value for value in self.target.values(key) if value in pins]
@@ -114,7 +120,7 @@ class Space:
         possible = divisors(self.cluster.devices // draft.keys["tp"]) if self.model.attentions else (1,)
         usual = (cp for cp in possible if cp == 1 or self.pricing.seq_len >= cp * LEAST_CONTEXT_TOKENS)
         for cp in self.counts("cp", possible, usual):
-            yield from self.each(draft, cp=[cp], cp_kind=self.named("cp_kind", "cp" * (cp == 1)))
+            yield from self.each(draft, cp=[cp], cp_kind=self.named("cp_kind", {"cp": cp}))
 
     def pipeline_degrees(self, draft: Draft) -> Iterator[Draft]:
         left = self.cluster.devices // (draft.keys["tp"] * draft.keys["cp"])
@@ -144,7 +150,7 @@ class Space:
                 zeros.remove(2)
         lossy = {key: self._allowed(key) for key in ("compression", "sync")}
         offloads = self.named("offload")
-        state_bytes = STATE_BYTES * self.model.parameters / self.cluster.devices
+        state_bytes = BYTES_PER_PARAMETER * self.model.parameters / self.cluster.devices
         if state_bytes < LEAST_OFFLOADED_BYTES and "offload" not in self.fix and not self.wide:
             offloads = [kind for kind in offloads if kind in ("none", "activations")]
         for draft in self.each(mesh, zero=zeros, offload=offloads, **lossy):
@@ -160,7 +166,7 @@ class Space:
         """Shard sizes and rank orders. Gradients overlap wherever the trainer can overlap them."""
         keys = draft.keys
         inner = keys["tp"] * keys["cp"]
-        orders = self.named("rank_order", "pp" * (keys["pp"] == 1))
+        orders = self.named("rank_order", keys)
         reorders = self.tiers or 2 * inner <= self.cluster.domain_devices < self.cluster.devices
         unlike = (
             bool(self.cluster.groups) and len(self.cluster.device_kinds) > 1
@@ -183,6 +189,8 @@ class Space:
         blocks += [tier.blocks.size for tier in self.tiers]
         aligned = {next((size for size in possible if size * tp <= block), 1) for block in blocks}
         wider = [size for size in possible if size * tp >= self.cluster.domain_devices]
+        if self.job.adapter != "none":  # frozen weights are small enough for a few ranks to hold
+            wider = [size for size in possible if size > 1]
         each_pass = keys["zero"] > 1 and (keys["pp"] == 1 or self.pricing.software.sharding == "zero")
         usual = {replicas, *(aligned - {1}), *thinned(wider, 2 if each_pass else 16)}
         return self.counts("shard_size", possible, sorted(usual, reverse=True))
@@ -194,10 +202,9 @@ class Space:
 
     def switches(self, draft: Draft) -> Iterator[Draft]:
         """The keys that change a layer's kernels and what they wait for. Tensor traffic overlaps wherever it can."""
-        no_tp, no_ep = "tp" * (draft.keys["tp"] == 1), "ep" * (draft.keys.get("ep", 1) == 1)
-        options = {key: self.named(key, no_ep) for key in ("overlap_experts", "dispatcher")}
-        for each in self.each(draft, sequence_parallel=self.named("sequence_parallel", no_tp), **options):
-            overlaps = list(self.each(each, overlap_tp=sorted(self.named("overlap_tp", no_tp), reverse=True)))
+        options = {key: self.named(key, draft.keys) for key in ("overlap_experts", "dispatcher")}
+        for each in self.each(draft, sequence_parallel=self.named("sequence_parallel", draft.keys), **options):
+            overlaps = list(self.each(each, overlap_tp=sorted(self.named("overlap_tp", draft.keys), reverse=True)))
             for overlap in overlaps if self.wide else overlaps[:1]:
                 yield from self.each(overlap, loss=self.named("loss"))
 
@@ -210,14 +217,12 @@ class Space:
             rounds = self.counts("virtual_stages", rounds)
         else:
             rounds = self.counts("virtual_stages", possible, self._usual_rounds(pp))
-        names = self.named("schedule", "pp" * (pp == 1))
+        names = self.named("schedule", draft.keys)
         for v in rounds:
-            if v > 1:
-                yield from self.each(draft, virtual_stages=[v], schedule=[n for n in names if n in _INTERLEAVING])
-            elif first := next(
-                self.each(draft, virtual_stages=[1], schedule=[n for n in names if n not in _INTERLEAVING]), None
-            ):
-                yield first
+            looped = [name for name in names if name == "zero-bubble" or (name == "interleaved" and v > 1)]
+            plain = [name for name in names if name in ("1f1b", "gpipe") and v == 1]
+            yield from islice(self.each(draft, virtual_stages=[v], schedule=plain), 1)
+            yield from self.each(draft, virtual_stages=[v], schedule=looped)
 
     def _usual_rounds(self, pp: int) -> list[int]:
         """Up to four, and beyond that those that share the blocks out most evenly."""
@@ -225,6 +230,3 @@ class Space:
         most = min((blocks + 2) // pp, MOST_ROUNDS, max(1, MOST_CHUNKS // pp)) if pp > 1 else 1
         even = {(blocks + ends) // (pp * size) for ends in (0, 2) for size in range(1, 9)}
         return [v for v in range(1, most + 1) if v <= 4 or v in even or (v & (v - 1)) == 0]
-
-
-_INTERLEAVING = ("interleaved", "zero-bubble")

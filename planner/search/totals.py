@@ -183,29 +183,34 @@ class Totals:
         swelling, rows = memory.state_swelling(pricing), []
         for reshard in (False, True) if layout.zero == 3 else (False,):
             each = {unit: sharded(pricing, unit, site, layout, reshard) for unit, _ in counts}
-            scaled_rows = ([count * value for value in each[unit][:-1]] for unit, count in counts)
-            whole = Sharded._make([*map(sum, zip(*scaled_rows, strict=True)), ()])
+            whole = _summed([(count, each[unit]) for unit, count in counts])
             rows.append(
                 ShardTotals(
-                    whole.gather_s,
-                    whole.regather_s + whole.reduce_s,
-                    whole.forward_copy_s,
-                    whole.backward_copy_s,
-                    whole.forward_host_s,
-                    whole.backward_host_s,
-                    whole.resident_bytes * swelling,
-                    min([each[unit].resident_bytes for unit in self.common]) * swelling,
-                    overhead_bytes,
-                    min([each[unit].working_bytes for unit in self.common]),
-                    -whole.unborn_bytes,
-                    contention_of(pricing, site.dense.shards),
-                    load.reduce_s,
-                    load.gather_s,
-                    update_s / layout.pp + load.coding_s,
-                    host_bytes / host_room_bytes,
+                    gather_s=whole.gather_s,
+                    late_s=whole.regather_s + whole.reduce_s,
+                    forward_copy_s=whole.forward_copy_s,
+                    backward_copy_s=whole.backward_copy_s,
+                    forward_host_s=whole.forward_host_s,
+                    backward_host_s=whole.backward_host_s,
+                    resident_bytes=whole.resident_bytes * swelling,
+                    block_resident_bytes=min([each[unit].resident_bytes for unit in self.common]) * swelling,
+                    overhead_bytes=overhead_bytes,
+                    working_bytes=min([each[unit].working_bytes for unit in self.common]),
+                    spared_bytes=-whole.unborn_bytes,
+                    contention=contention_of(pricing, site.dense.shards),
+                    step_reduce_s=load.reduce_s,
+                    step_gather_s=load.gather_s,
+                    update_s=update_s / layout.pp,
+                    host_fill=host_bytes / host_room_bytes,
                 )
             )
         return rows[0], rows[-1]
+
+
+def _summed(layers: Sequence[tuple[int, Sharded]]) -> Sharded:
+    """Every figure, and none of the calls."""
+    rows = ([count * figure for figure in figures] for count, (*figures, _calls) in layers)
+    return Sharded._make([*map(sum, zip(*rows, strict=True)), ()])
 
 
 def _distinct(sites: Sequence[Site]) -> list[tuple[Site, int]]:

@@ -58,7 +58,8 @@ class Known:
         return Draft({name: draft.keys[name] for name in names if name in draft.keys}, draft.rules)
 
     def per_sample(self, draft: Draft) -> Passing:
-        shape = self.only(draft, "tp", "cp", "cp_kind", "ep", "etp", *["pp"] * bool(self.space.cluster.groups))
+        degrees = ("tp", "cp", "cp_kind", "ep", "etp")
+        shape = self.only(draft, *degrees, "pp") if self.space.cluster.groups else self.only(draft, *degrees)
 
         def compute() -> Passing:
             keys = {"cp": 1, "cp_kind": "ring", "ep": 1, "etp": 1} | shape.keys

@@ -101,6 +101,12 @@ def _loss_suits_mtp(case: Case) -> str | None:
     return None
 
 
+def _zero_bubble_is_interleaved(case: Case) -> str | None:
+    if case.layout.schedule == "zero-bubble" and case.layout.virtual_stages == 1:
+        return "torchtitan's zero-bubble schedule needs several chunks a rank. Use virtual_stages=2 or more."
+    return None
+
+
 def _has_no_buckets(case: Case) -> str | None:
     return "torchtitan reduces one block at a time. Use bucket_mib=0." if case.layout.bucket_mib else None
 
@@ -150,6 +156,7 @@ TORCHTITAN = Target(
         common.interleaving_takes_whole_groups,
         common.one_f_one_b_fills_the_pipeline,
         common.zero_bubble_keeps_activations,
+        _zero_bubble_is_interleaved,
         common.deepep_needs_its_hardware,
         _loss_suits_mtp,
         _has_no_buckets,

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from planner.cluster.spec import Cluster
 from planner.cost.step import Step
 from planner.plan.keys import refusal
-from planner.search.search import ROUGH, THOROUGH, Effort, Goal, Outcome, Searcher
+from planner.search.search import ANY_FIT, ROUGH, THOROUGH, Effort, Goal, Outcome, Searcher
 from planner.search.space import Keys
 from planner.targets.registry import TARGETS
 from planner.targets.target import Target
@@ -60,7 +60,7 @@ class Contest:
         for searcher in self.searchers:
             if step := searcher.search(replace(goal, ceiling_s=best.step.time_s) if best else goal).best:
                 best = Entry(searcher, step)
-                if goal.effort.gap >= 0.5:  # any fit will do
+                if goal.effort is ANY_FIT:
                     break
         return best
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from math import log2
 from pathlib import Path
 from typing import Any
 
@@ -22,17 +21,12 @@ from planner.plan.job import Job
 from planner.plan.keys import LAYOUT_KEYS, count_of, layout_key, pinned
 from planner.plan.lossy import allowed_names
 from planner.plan.store import is_plan, load_plan
-from planner.targets.registry import TARGETS
+from planner.workflows.jobs import check_job, usual_batch
 from planner.workflows.lossy import require_consent
 from planner.workflows.profile import resolve_model
 
 Settings = Mapping[str, Any]  # dotted keys as after --set; `fix` holds a mapping of layout keys
 
-# Tokens per step by the model's size, after GPT-3's table 2.1 and Llama's 4M.
-USUAL_BATCH_TOKENS = ((1e9, 2**19), (3e9, 2**20), (7e9, 2**21), (float("inf"), 2**22))
-FINE_TUNING_BATCH_TOKENS = 2**17
-SMALL_MODEL, SHORT_SEQ_LEN = 7e9, 8192
-SAMPLES_PER_DEVICE = 64  # for models without sequences
 COUNTS = {"seq_len": 1024, "global_batch": 1024, "batch_tokens": 1024, "mean_document_len": 1024, "tokens": 1000}
 _SHORT_FORMS = {"devices": "cluster", "batch_tokens": "job"}
 
@@ -189,57 +183,12 @@ def _completed(inputs: Inputs) -> Inputs:
     seq_len = job.seq_len or model.default_seq_len
     defaults: dict[str, Any] = {
         "seq_len": seq_len,
-        "global_batch": _usual_batch(model, cluster, job, seq_len),
+        "global_batch": usual_batch(model, cluster, job, seq_len),
         "precision": "bf16" if all(device.bf16 for device in cluster.device_kinds) else "fp16",
     }
     defaults = {key: value for key, value in defaults.items() if getattr(job, key) is None and value is not None}
     job = job.model_copy(update=defaults)
     job = job.model_copy(update={"allow": allowed_names(job.allow)})
     require_consent(job)
-    _check(model, cluster, job)
+    check_job(model, cluster, job)
     return replace(inputs, job=job, assumed=tuple(dict.fromkeys((*inputs.assumed, *defaults))))
-
-
-def _usual_batch(model: Model, cluster: Cluster, job: Job, seq_len: int | None) -> int:
-    """The devices times a power of two, so that it divides well; at least one sequence for every eight devices."""
-    if not seq_len:
-        return SAMPLES_PER_DEVICE * cluster.devices
-    tokens = next(tokens for size, tokens in USUAL_BATCH_TOKENS if model.parameters < size)
-    tokens = tokens if job.adapter == "none" else FINE_TUNING_BATCH_TOKENS
-    doublings = round(log2(tokens / seq_len / cluster.devices))
-    halvings = min(3, (cluster.devices & -cluster.devices).bit_length() - 1)
-    if seq_len <= SHORT_SEQ_LEN and (job.adapter != "none" or model.parameters < SMALL_MODEL):
-        halvings = 0  # a default must not force model parallelism on a job that needs none
-    return int(cluster.devices * 2 ** max(doublings, -halvings))
-
-
-def _check(model: Model, cluster: Cluster, job: Job) -> None:
-    def refuse(message: str, remedy: str) -> PlannerError:
-        return PlannerError("bad_value", message, remedy)
-
-    if job.target != "any" and job.target not in TARGETS:
-        raise PlannerError(
-            "unknown_target", f"There is no target '{job.target}'.", suggest(job.target, [*TARGETS, "any"])
-        )
-    if job.seq_len and model.default_seq_len is None:
-        raise refuse(f"{model.name} has no sequences.", "Leave out --seq-len.")
-    if model.fixed_seq_len and job.seq_len != model.default_seq_len:
-        remedy = f"Use --seq-len {model.default_seq_len}, or trace it again at the other length."
-        raise refuse(f"The profile of {model.name} holds only at {model.default_seq_len} tokens.", remedy)
-    if model.max_seq_len and (job.seq_len or 0) > model.max_seq_len:
-        remedy = f"Use --seq-len {model.max_seq_len} or less, or a config with a longer table."
-        raise refuse(f"{model.name} has learned positions for only {model.max_seq_len} tokens.", remedy)
-    for device in cluster.device_kinds:
-        if (job.precision == "fp8" and not device.fp8_tflops) or (job.precision == "bf16" and not device.bf16):
-            remedy = f"Use --precision {'bf16' if device.bf16 else 'fp16'}."
-            raise refuse(f"{device.name} has no {job.precision} arithmetic.", remedy)
-    if job.frozen_layers > model.blocks:
-        raise refuse(
-            f"job.frozen_layers is {job.frozen_layers}, and {model.name} has {model.blocks} blocks.", "Use fewer."
-        )
-    if job.mtp_layers and not (model.attentions and all(each.causal for each in model.attentions)):
-        raise refuse(f"Multi-token prediction needs a decoder, unlike {model.name}.", "Use job.mtp_layers=0.")
-    if job.adapter != "none" and not any(
-        op.kind == "matmul" for each in model.layers if each.role == "block" for op in each.body.ops
-    ):
-        raise refuse(f"Adapters go on the blocks' linear layers, and {model.name} has none.", "Use job.adapter=none.")

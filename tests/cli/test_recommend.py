@@ -252,3 +252,10 @@ def test_recorded_runs_are_priced_even_against_a_trainers_rule(cli, tmp_path):
     priced, refused = cli("estimate", "--runs", tmp_path / "runs.jsonl", "--json").json
     assert priced["step_time_range_s"][0] < priced["step_time_s"] < priced["step_time_range_s"][1]
     assert set(refused) == {"id", "error"}
+
+
+def test_zero_bubble_with_one_chunk_a_rank_is_searched_where_it_is_legal(cli):
+    pins = ["--fix", "schedule=zero-bubble,virtual_stages=1,recompute=none", "--json"]
+    job = ["recommend", "llama-3.1-8b", "--cluster", "dgx-h100", "--seq-len", 1024, *pins]
+    assert cli(*job, "--target", "pytorch").json["layout"]["schedule"] == "zero-bubble"
+    assert cli(*job, "--target", "torchtitan").status == 2

@@ -39,6 +39,7 @@ SHARDED = "all_gather reduce_scatter"
         (4, "pp=4,schedule=gpipe", "send_recv"),
         (2, "pp=2,schedule=interleaved", "send_recv"),
         (2, "pp=2,schedule=zero-bubble", "send_recv"),
+        (2, "pp=2,schedule=zero-bubble,virtual_stages=1", "send_recv"),
         (4, "pp=2,zero=0,rank_order=tp-cp-pp-dp", "send_recv all_reduce"),
         (2, "cp=2,zero=3", f"{SHARDED} send_recv"),
         (8, "tp=2,pp=2,zero=3", f"{SHARDED} all_reduce send_recv"),

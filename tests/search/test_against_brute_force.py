@@ -15,7 +15,7 @@ from planner.plan.job import Job
 from planner.plan.layout import Layout
 from planner.plan.lossy import LOSSY
 from planner.plan.split import implied_assignment
-from planner.search.search import EXACT, Goal, Searcher, handicap
+from planner.search.search import Effort, Goal, Searcher, handicap
 from planner.search.surrogate import Surrogate
 from planner.search.tree import Tree
 from planner.targets.registry import TARGETS
@@ -23,6 +23,7 @@ from planner.workflows.estimate import priced
 from planner.workflows.inputs import Inputs
 from planner.workflows.plans import pricing_for
 
+EXACT = Effort(gap=0, candidates=10**9, priced=10**9, solves=10**9, worth_solving=0, solver_s=60)
 FAMILIES = (
     {"model_type": "llama"},
     {"model_type": "llama", "tie_word_embeddings": True},
