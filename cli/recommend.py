@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated
 
 from typer import Option
@@ -38,6 +41,17 @@ def command(
         global_batch=global_batch, batch_tokens=batch_tokens, precision=precision, target=target, allow=allow,
         tokens=tokens,
     )  # fmt: skip
-    with progress("Searching") as report:
-        plan = recommend_plan(inputs, top, report)
+    with progress("Searching") as report, _without_collections():
+        plan = recommend_plan(inputs, top, report, parallel=True)
     flags.emit(plan, output, as_json)
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """All that one search makes lives until it ends, so looking for cycles would only cost a tenth of its time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -1,3 +1,4 @@
+import gc
 import json
 import sys
 from dataclasses import dataclass
@@ -32,6 +33,7 @@ def cli(capsys, monkeypatch):
         capsys.readouterr()
         with pytest.raises(SystemExit) as stop:
             main()
+        gc.unfreeze()  # a command leaves its objects to the end of the process
         return Run(stop.value.code, *capsys.readouterr())
 
     return run

@@ -148,7 +148,7 @@ class Candidate:
         self, ceiling_s: float, gap: float, effort: float, start: Solution | None
     ) -> tuple[Solution | None, float]:
         """The best under the ceiling that the ILP finds, and a bound on the best that there is."""
-        ceiling_s = min(ceiling_s, start.step_s if start else 4 * self.options[-1].least.step_s)
+        ceiling_s = min(ceiling_s, start.step_s if start else 8 * self.bound_s)
         while self._extend(ceiling_s):
             pass
         settings: list[Setting] = []

@@ -63,7 +63,7 @@ class Program:
         parameters = sat.SatParameters()
         parameters.parse_text_format(
             f"num_workers: 1 cp_model_presolve: false cp_model_probing_level: 0 symmetry_level: 0 "
-            f"linearization_level: 2 catch_sigint_signal: false "
+            f"cut_level: 0 catch_sigint_signal: false "
             f"absolute_gap_limit: {gap} max_deterministic_time: {effort}"
         )
         wrapper = sat.SolveWrapper()

@@ -69,12 +69,17 @@ class Known:
 
         return self.once(("per sample", *shape.keys.items()), compute)
 
-    def shardings(self, kind: Draft) -> list[tuple[Keys, Sharding]]:
-        def compute() -> list[tuple[Keys, Sharding]]:
-            tables = [(each.keys, self.totals.sharding(each.keys)) for each in self.space.shardings(kind)]
-            return [(keys, table) for keys, table in tables if table[0].host_fill <= 1]
-
-        return self.once(("shardings", *kind.keys.values()), compute)
+    def shardings(self, kind: Draft, room_bytes: float) -> list[tuple[Keys, Sharding]]:
+        """Those whose state fits the stages' room. Fewer shards only hold more, so none is tried once one fails."""
+        fitting, too_few = [], 0
+        for each in self.children(self.space.shardings, kind):
+            if each.keys["shard_size"] > too_few:
+                table = self.once(("table", *each.keys.values()), partial(self.totals.sharding, each.keys))
+                if table[1].resident_bytes < room_bytes and table[1].host_fill <= 1:
+                    fitting.append((each.keys, table))
+                elif not each.keys["local_weights"]:
+                    too_few = each.keys["shard_size"]
+        return fitting
 
     def schedules(self, draft: Draft) -> list[tuple[Keys, Flow]]:
         pp, count = draft.keys["pp"], self.micro_batches(draft.keys)
@@ -173,8 +178,7 @@ class Tree:
         if pp not in self._rooms_bytes:
             layout = Layout(dp=pricing.cluster.devices // pp, pp=pp)
             self._rooms_bytes[pp] = [memory.capacity_bytes(pricing, layout, r) * (1 - self.margin) for r in range(pp)]
-        room_bytes = sum(self._rooms_bytes[pp])
-        shardings = [each for each in self.known.shardings(kind) if each[1][1].resident_bytes < room_bytes]
+        shardings = self.known.shardings(kind, sum(self._rooms_bytes[pp]))
         schemes = list(schemes_of(self.space, kind, uniform=self.uniform)) if shardings else []
         if not schemes:
             return None

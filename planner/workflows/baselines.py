@@ -2,18 +2,38 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from planner.cluster.load import non_blocking
 from planner.cost.sites import FORCED_OPS
 from planner.cost.step import Step, price
-from planner.plan.layout import Layout
+from planner.plan.layout import Assignment, Layout
 from planner.search.search import FAIR, ROUGH, Goal, Searcher
 from planner.workflows.contest import Contest, Entry
 from planner.workflows.estimate import network_objections
+from planner.workflows.workers import aside
 
 COLLECTIVE_KEYS = (*FORCED_OPS, "in_network")
 NETWORK_KEYS = (*COLLECTIVE_KEYS, "rank_order")
+
+
+@contextmanager
+def searched(contest: Contest, winner: Entry) -> Iterator[Callable[[], list[list[Entry]]]]:
+    """Starts on both baselines. Yields what waits for them: the uniform one, and the one that was planned apart."""
+
+    def found() -> list[list[tuple[int, Assignment]]]:
+        both = best_uniform(contest, winner), planned_apart(contest, winner)
+        return [[(contest.searchers.index(each.searcher), each.step.assignment) for each in kind] for kind in both]
+
+    def entry(index: int, assignment: Assignment) -> Entry:
+        searcher = contest.searchers[index]
+        is_winner = searcher is winner.searcher and assignment == winner.step.assignment
+        return winner if is_winner else Entry(searcher, price(searcher.pricing, assignment))
+
+    with aside(found, parallel=contest.parallel) as wait:
+        yield lambda: [[entry(*each) for each in kind] for kind in wait()]
 
 
 def best_uniform(contest: Contest, winner: Entry) -> list[Entry]:

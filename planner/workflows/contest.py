@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from math import inf
 from typing import NamedTuple
 
 from planner.cluster.spec import Cluster
-from planner.cost.step import Step
+from planner.cost.step import Step, price
 from planner.plan.keys import refusal
+from planner.plan.layout import Assignment
 from planner.search.search import ANY_FIT, ROUGH, THOROUGH, Effort, Goal, Outcome, Searcher
 from planner.search.space import Keys
 from planner.targets.registry import TARGETS
@@ -17,6 +17,7 @@ from planner.targets.target import Target
 from planner.workflows.estimate import joint_refusal
 from planner.workflows.inputs import Inputs
 from planner.workflows.plans import pricing_for
+from planner.workflows.workers import aside
 
 CONFIGURATION_PREFERRED = 0.02  # a trainer that needs only configuration wins when it is within this of the fastest
 
@@ -31,13 +32,14 @@ class Entry(NamedTuple):
 
 
 class Contest:
-    def __init__(self, inputs: Inputs, searchers: Iterable[Searcher]) -> None:
-        self.inputs, self.searchers = inputs, list(searchers)
+    def __init__(self, inputs: Inputs, searchers: Iterable[Searcher], *, parallel: bool = False) -> None:
+        """`parallel` lets it fork, to use a second core. The result is the same."""
+        self.inputs, self.searchers, self.parallel = inputs, list(searchers), parallel
         self.margin = inputs.job.memory_margin
         self.outcomes: dict[Searcher, Outcome] = {}
 
     @classmethod
-    def of(cls, inputs: Inputs, *, wide: bool = False) -> Contest:
+    def of(cls, inputs: Inputs, *, wide: bool = False, parallel: bool = False) -> Contest:
         """Refuses a job that no trainer can run."""
         names = TARGETS if inputs.job.target == "any" else [inputs.job.target]
         reasons = {
@@ -46,7 +48,8 @@ class Contest:
         if all(reasons.values()):
             raise joint_refusal({name: refusal(reason) for name, reason in reasons.items()})
         targets = [TARGETS[name] for name, reason in reasons.items() if not reason]
-        return cls(inputs, (Searcher(pricing_for(inputs, target), target, wide=wide) for target in targets))
+        searchers = (Searcher(pricing_for(inputs, target), target, wide=wide) for target in targets)
+        return cls(inputs, searchers, parallel=parallel)
 
     def moved(self, cluster: Cluster, global_batch: int | None = None, fix: Keys | None = None) -> Contest:
         """The same job on other nodes of the same kind, or with another batch. It shares the kernels' prices."""
@@ -66,23 +69,32 @@ class Contest:
 
     def run(self, effort: Effort = THOROUGH, report: Callable[[float], None] = lambda share: None) -> list[Entry]:
         """Every trainer's best, the winner first. Only a trainer that might win is searched thoroughly."""
-        best_s = inf
-        for index, searcher in enumerate(self.searchers):
-            first = effort if len(self.searchers) == 1 else ROUGH
-            outcome = self.outcomes[searcher] = searcher.search(Goal(self.margin, first))
-            best_s = min(best_s, outcome.best.time_s if outcome.best else inf)
-            report((index + 1) / (len(self.searchers) + 1))
-        contenders = [
-            s for s in self.searchers if self.outcomes[s].best and len(self.searchers) > 1 and effort != ROUGH
-        ]
-        for searcher in sorted(contenders, key=lambda each: self.outcomes[each].steps[0].time_s):
-            rough = self.outcomes[searcher]
-            ceiling_s = best_s * (1 + CONFIGURATION_PREFERRED)
-            if min(rough.bound_s, rough.steps[0].time_s) < ceiling_s:
-                outcome = searcher.search(Goal(self.margin, effort, ceiling_s, start=rough.best))
-                self.outcomes[searcher] = outcome if outcome.best else rough
-                best_s = min(best_s, self.outcomes[searcher].steps[0].time_s)
+        first, *others = self.searchers
+        goal = Goal(self.margin, ROUGH if others else effort)
+
+        def outcomes_of_others() -> list[tuple[Outcome, list[Assignment]]]:
+            outcomes = (searcher.search(goal) for searcher in others)
+            return [(each._replace(steps=[]), [step.assignment for step in each.steps]) for each in outcomes]
+
+        with aside(outcomes_of_others, parallel=self.parallel and bool(others)) as wait:
+            self.outcomes[first] = first.search(goal)
+            report(0.4)
+            for searcher, (outcome, assignments) in zip(others, wait(), strict=True):
+                steps = [price(searcher.pricing, each) for each in assignments[:1]]
+                self.outcomes[searcher] = outcome._replace(steps=steps)
+        report(0.7)
+        if goal.effort != effort:
+            self._search_again(effort)
         return ranked([Entry(searcher, each.best) for searcher, each in self.outcomes.items() if each.best])
+
+    def _search_again(self, effort: Effort) -> None:
+        times_s = {searcher: each.best.time_s for searcher, each in self.outcomes.items() if each.best}
+        for searcher in sorted(times_s, key=times_s.__getitem__):
+            rough, ceiling_s = self.outcomes[searcher], min(times_s.values()) * (1 + CONFIGURATION_PREFERRED)
+            if min(rough.bound_s, times_s[searcher]) < ceiling_s:
+                outcome = searcher.search(Goal(self.margin, effort, ceiling_s, start=rough.best))
+                if outcome.best:
+                    self.outcomes[searcher], times_s[searcher] = outcome, outcome.best.time_s
 
 
 def ranked(entries: list[Entry]) -> list[Entry]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from planner.cost.step import Step
 from planner.plan.describe import why_slower
@@ -31,9 +32,10 @@ def _quiet(share: float) -> None:
     pass
 
 
-def recommend_plan(inputs: Inputs, top: int = TOP, report: Report = _quiet) -> Plan:
-    """`report` hears the share of the work that is done."""
-    contest, entries = finished_contest(inputs, lambda share: report(0.6 * share))
+def recommend_plan(inputs: Inputs, top: int = TOP, report: Report = _quiet, *, parallel: bool = False) -> Plan:
+    """`report` hears the share of the work that is done. `parallel` lets it fork, to use a second core."""
+    of = partial(Contest.of, parallel=parallel)
+    contest, entries = finished_contest(inputs, lambda share: report(0.6 * share), of=of)
     plan, step = chosen_plan(contest, entries, top, report)
     notes = [*plan.notes, *unused_notes(step, TARGETS[plan.trainer]), *lossy.allowed_notes(inputs.job, step.layout)]
     return plan.model_copy(update={"advice": advice_for(contest, step), "notes": notes})
@@ -59,14 +61,17 @@ def chosen_plan(contest: Contest, entries: list[Entry], top: int = TOP, report: 
 def _best_finalist(contest: Contest, entries: list[Entry], top: int, report: Report) -> tuple[Plan, Step]:
     inputs = contest.inputs
     searcher, margin = entries[0].searcher, contest.margin
-    uniform, apart = baselines.best_uniform(contest, entries[0]), baselines.planned_apart(contest, entries[0])
-    report(0.75)
-    goal = Goal(margin, ROUGH, skip=frozenset([mesh_of(vars(entries[0].step.layout))]), meshes=max(top, TOP) - 1)
-    finalists = [entries[0].step, *searcher.search(goal).steps]
+    with baselines.searched(contest, entries[0]) as wait:
+        skipped = frozenset([mesh_of(vars(entries[0].step.layout))])
+        runners_up = searcher.search(Goal(margin, ROUGH, skip=skipped, meshes=max(top, TOP) - 1)).steps
+        finalists = [entries[0].step, *runners_up]
+        fallback = _fallback(Entry(searcher, leader := min(finalists, key=lambda step: step.time_s)))
+        report(0.8)
+        uniform, apart = wait()
     finalists += [e.step for e in (*uniform, *apart) if e.searcher is searcher and baselines.is_finalist(e, contest)]
-    best = min(finalists, key=lambda step: step.time_s)
-    if (fallback := _fallback(Entry(searcher, best))) and fallback.time_s < best.time_s:
-        best, fallback = fallback, _fallback(Entry(searcher, fallback))
+    best = min(*finalists, fallback or leader, key=lambda step: step.time_s)
+    if best is not leader:
+        fallback = _fallback(Entry(searcher, best))
     report(0.9)
     # The baselines get their best buckets too, or that gain would pass for the search's.
     uniform, apart = ([e._replace(step=with_best_buckets(e.step, e.target)) for e in each] for each in (uniform, apart))

@@ -7,8 +7,10 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from contextlib import contextmanager
+from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
@@ -37,10 +39,29 @@ def run_all(tasks: Sequence[Callable[[], Result]], report: Callable[[float], Non
                 results[places[future]] = future.result()
                 report(len(results) / len(tasks))
         except BaseException:
-            for worker in set(multiprocessing.active_children()) - others:
-                worker.kill()
+            _kill_all_but(others)
             raise
     return [results[index] for index in range(len(tasks))]
+
+
+@contextmanager
+def aside(task: Callable[[], Result], *, parallel: bool) -> Iterator[Callable[[], Result]]:
+    """Starts the task on another core, in a fork that inherits all that is worked out. Yields what waits for it."""
+    if not parallel or sys.platform != "linux" or usable_cores() < 2:
+        yield task
+        return
+    others = set(multiprocessing.active_children())
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), _start_worker, ([task],)) as pool:
+        try:
+            yield pool.submit(_run, 0).result
+        except BaseException:
+            _kill_all_but(others)
+            raise
+
+
+def _kill_all_but(others: set[BaseProcess]) -> None:
+    for worker in set(multiprocessing.active_children()) - others:
+        worker.kill()
 
 
 def _start_worker(tasks: Sequence[Callable[[], Any]]) -> None:

@@ -9,6 +9,8 @@ import pytest
 
 import planner
 from planner.plan.store import plan_json
+from planner.workflows.inputs import gather_inputs
+from planner.workflows.recommend import recommend_plan
 
 SMALL = shlex.split("llama-3.1-8b --cluster aws-p4d --seq-len 4096 --global-batch 32")
 MEGATRON = [*SMALL, "--target", "megatron"]
@@ -259,3 +261,9 @@ def test_zero_bubble_with_one_chunk_a_rank_is_searched_where_it_is_legal(cli):
     job = ["recommend", "llama-3.1-8b", "--cluster", "dgx-h100", "--seq-len", 1024, *pins]
     assert cli(*job, "--target", "pytorch").json["layout"]["schedule"] == "zero-bubble"
     assert cli(*job, "--target", "torchtitan").status == 2
+
+
+def test_a_second_core_changes_nothing():
+    keys = {"nodes": 4, "nodes_per_leaf": 2, "oversubscription": 4, "global_batch": 64}
+    inputs = gather_inputs("llama-3.1-8b", "aws-p4d", keys)
+    assert recommend_plan(inputs, parallel=True) == recommend_plan(inputs)
