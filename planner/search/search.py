@@ -22,6 +22,7 @@ from planner.search.tree import Known, Node, Tree
 from planner.targets.target import Target
 
 SIMPLER = 0.001  # of the step: what each further technique must gain to be worth its trouble
+PIPELINE_TECHNIQUES = 5  # a pipeline counts as so many: it ties checkpoints and batch sizes to its stages
 OFFLOAD_TECHNIQUES = 10  # offload counts as so many, since no measured run has it
 SURROGATE_ERROR = 0.01  # a solution is priced if it could win when the surrogate is this much too high
 HURRY = 0.03  # by this share leaves jump the queue once the budget is spent, so that the search ends with a result
@@ -77,8 +78,8 @@ class Outcome(NamedTuple):
     def gap(self) -> float:
         if not self.steps:
             return 0
-        score_s = min(self.surrogate_s, self.steps[0].time_s) * handicap(vars(self.steps[0].layout))
-        return max(0, 1 - self.bound_s / score_s)
+        least_s = min(self.surrogate_s, self.steps[0].time_s) * handicap(vars(self.steps[0].layout))
+        return max(0, 1 - self.bound_s / least_s)
 
 
 class Searcher:
@@ -115,11 +116,16 @@ def mesh_of(keys: Keys) -> tuple[int, ...]:
     return tuple(keys[key] for key in MESH_KEYS)
 
 
+def score_s(step: Step) -> float:
+    return step.time_s * handicap(vars(step.layout))
+
+
 def handicap(keys: Keys) -> float:
     """Breaks near ties in favour of the simpler layout."""
     if "zero" not in keys:
         return 1
-    replicas, techniques = keys["dp"] * keys["cp"], (keys["tp"] > 1) + (keys["pp"] > 1) + (keys["cp"] > 1)
+    replicas, techniques = keys["dp"] * keys["cp"], (keys["tp"] > 1) + (keys["cp"] > 1)
+    techniques += PIPELINE_TECHNIQUES * (keys["pp"] > 1)
     techniques += (keys["zero"] > (replicas > 1)) + OFFLOAD_TECHNIQUES * (keys["offload"] != "none")
     if "shard_size" in keys:
         techniques += (keys["rank_order"] != DEFAULT_RANK_ORDER) + (keys.get("virtual_stages", 1) > 1)
@@ -243,10 +249,9 @@ class _Search:
         self._keep(step)
 
     def _keep(self, step: Step) -> None:
-        keys, goal = vars(step.layout), self.goal
-        mesh, score_s = mesh_of(keys), step.time_s * handicap(keys)
-        if step.fits(goal.margin) and step.time_s < goal.ceiling_s and score_s < self.best.get(mesh, (inf,))[0]:
-            self.best[mesh] = score_s, step
+        goal, mesh, own_s = self.goal, mesh_of(vars(step.layout)), score_s(step)
+        if step.fits(goal.margin) and step.time_s < goal.ceiling_s and own_s < self.best.get(mesh, (inf,))[0]:
+            self.best[mesh] = own_s, step
             if len(self.best) >= goal.meshes:
                 last_s = sorted(score for score, _ in self.best.values())[goal.meshes - 1]
                 self.cutoff_s = min(self.cutoff_s, last_s * (1 - self.effort.gap))

@@ -7,9 +7,9 @@ from dataclasses import replace
 from functools import partial
 
 from planner.cost.step import Step
-from planner.plan.describe import why_slower
+from planner.plan.describe import layout_text, why_slower
 from planner.plan.document import Alternative, Plan, Prediction, Search
-from planner.search.search import ROUGH, THOROUGH, Goal, Outcome, mesh_of
+from planner.search.search import ROUGH, THOROUGH, Goal, Outcome, mesh_of, score_s
 from planner.targets.registry import TARGETS
 from planner.workflows import baselines, lossy
 from planner.workflows.advice import advice_for
@@ -65,11 +65,11 @@ def _best_finalist(contest: Contest, entries: list[Entry], top: int, report: Rep
         skipped = frozenset([mesh_of(vars(entries[0].step.layout))])
         runners_up = searcher.search(Goal(margin, ROUGH, skip=skipped, meshes=max(top, TOP) - 1)).steps
         finalists = [entries[0].step, *runners_up]
-        fallback = _fallback(Entry(searcher, leader := min(finalists, key=lambda step: step.time_s)))
+        fallback = _fallback(Entry(searcher, leader := min(finalists, key=score_s)))
         report(0.8)
         uniform, apart = wait()
-    finalists += [e.step for e in (*uniform, *apart) if e.searcher is searcher and baselines.is_finalist(e, contest)]
-    best = min(*finalists, fallback or leader, key=lambda step: step.time_s)
+    own = [e.step for e in (*uniform, *apart) if e.searcher is searcher and baselines.is_finalist(e, contest)]
+    best = min(leader, *own, fallback or leader, key=lambda step: step.time_s)
     if best is not leader:
         fallback = _fallback(Entry(searcher, best))
     report(0.9)
@@ -79,7 +79,8 @@ def _best_finalist(contest: Contest, entries: list[Entry], top: int, report: Rep
     best = min(with_best_buckets(best, searcher.target), *tuned, best, key=lambda step: step.time_s)
     step = priced(inputs, searcher.target, best.assignment)  # as `estimate` would, with every rule
     plan = plan_of(inputs, searcher.target.name, step)
-    alternatives = list(_alternatives(plan, top, finalists, fallback, entries[1:]))
+    slower = [each for each in (*finalists, *own) if each.time_s >= step.time_s]
+    alternatives = list(_alternatives(plan, top, slower, fallback, entries[1:]))
     search = _search(
         contest.outcomes[searcher],
         sum(outcome.bounded for outcome in contest.outcomes.values()),
@@ -87,7 +88,15 @@ def _best_finalist(contest: Contest, entries: list[Entry], top: int, report: Rep
         apart[-1].step.time_s if apart else None,
     )
     alternatives.sort(key=lambda each: each.prediction.step_time_s)
-    return plan.model_copy(update={"search": search, "alternatives": alternatives}), step
+    notes = [*plan.notes, *_passed_over(step, finalists)]
+    return plan.model_copy(update={"search": search, "alternatives": alternatives, "notes": notes}), step
+
+
+def _passed_over(best: Step, finalists: list[Step]) -> Iterator[str]:
+    fastest = min(finalists, key=lambda step: step.time_s)
+    if (gain := best.time_s / fastest.time_s - 1) >= 0.0005:
+        layout = layout_text(fastest.layout, brief=True)
+        yield f"{layout} is predicted to be {gain:.1%} faster, which is too little for a less simple plan."
 
 
 def finished_contest(
