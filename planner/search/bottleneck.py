@@ -9,7 +9,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
-from math import inf
+from math import ceil, inf
 from typing import NamedTuple
 
 from planner.cost.schedule import moments
@@ -76,12 +76,26 @@ class Bottleneck:
         """A split that follows the ladders. Ranks fill their chunks in the same order, which keeps the rounds even."""
         pp, blocks = self.surrogate.layout.pp, [size.start for size in self.sizes]
         rungs = sorted((load_s, -rank) for rank, ladder in enumerate(least.ladders) for load_s in ladder[1:])
-        block_s = min((ladder[1] - ladder[0] for ladder in least.ladders if ladder[1:]), default=0) or 1
-        ends = {chunk: round(self.around[chunk].load_s / block_s) for chunk in (0, len(blocks) - 1)}
+        ends = self._ends_in_blocks(least)
         for _, rank in rungs[: len(self.chain.blocks) - sum(blocks)]:
             open_chunks = (c for c in range(-rank, len(blocks), pp) if blocks[c] + 1 in self.sizes[c])
             blocks[min(open_chunks, key=lambda chunk: (blocks[chunk] + ends.get(chunk, 0), -chunk))] += 1
         return blocks
+
+    def late_blocks(self, least: Least) -> tuple[int, ...] | None:
+        """A split within the bound that fills the last chunks first, since they hold the fewest micro-batches."""
+        pp, blocks = self.surrogate.layout.pp, [size.start for size in self.sizes]
+        rooms = [bisect_right(ladder, least.slowest_s * (1 + 1e-9)) - 1 for ladder in least.ladders]
+        left, share = len(self.chain.blocks) - sum(blocks), ceil(len(self.chain.blocks) / len(blocks))
+        for chunk in reversed(range(len(blocks))):
+            head = self._ends_in_blocks(least)[chunk] if chunk == len(blocks) - 1 else 0
+            more = max(0, min(min(share - head, self.sizes[chunk][-1]) - blocks[chunk], rooms[chunk % pp], left))
+            blocks[chunk], rooms[chunk % pp], left = blocks[chunk] + more, rooms[chunk % pp] - more, left - more
+        return None if left else tuple(blocks)
+
+    def _ends_in_blocks(self, least: Least) -> dict[int, int]:
+        block_s = min((ladder[1] - ladder[0] for ladder in least.ladders if ladder[1:]), default=0) or 1
+        return {chunk: round(self.around[chunk].load_s / block_s) for chunk in (0, len(self.sizes) - 1)}
 
     def _sums_s(self, scheme: Scheme) -> tuple[float, float]:
         """The mean load and the fill, with every block on the rank that suits it best."""

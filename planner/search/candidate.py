@@ -97,7 +97,7 @@ class Candidate:
         return False
 
     def quick(self, ceiling_s: float) -> Solution | None:
-        """The better of the balanced split and the one that the bound suggests. It needs no solver."""
+        """The best of the balanced split and those that the bound suggests. It needs no solver."""
         best, tried = None, set()
         while True:
             ceiling_s = min(ceiling_s, best.step_s if best else inf)
@@ -107,13 +107,18 @@ class Candidate:
                     continue
                 return best
             tried.add(id(option))
-            least, bottleneck, scheme = option
-            patterns = Patterns(bottleneck.surrogate, self.chain, scheme)
-            even = cuts.balanced(bottleneck.sizes, len(self.chain.blocks), bottleneck.surrogate.layout)
-            for blocks in dict.fromkeys(filter(None, (even, tuple(bottleneck.blocks(least))))):
-                found = _with_blocks(patterns, blocks)
-                if found and (best is None or found.step_s < best.step_s * (1 - 1e-9)):
+            for found in self._greedy(option):
+                if best is None or found.step_s < best.step_s * (1 - 1e-9):
                     best = found
+
+    def _greedy(self, option: Bounded) -> list[Solution]:
+        least, bottleneck, scheme = option
+        layout, patterns = bottleneck.surrogate.layout, Patterns(bottleneck.surrogate, self.chain, scheme)
+        splits = (cuts.balanced(bottleneck.sizes, len(self.chain.blocks), layout), tuple(bottleneck.blocks(least)))
+        found = [each for blocks in dict.fromkeys(splits) if blocks and (each := _with_blocks(patterns, blocks))]
+        if found or layout.virtual_stages == 1 or (late := bottleneck.late_blocks(least)) in splits or not late:
+            return found
+        return [self.evened(lean)] if (lean := _with_blocks(patterns, late)) else []
 
     def evened(self, solution: Solution) -> Solution:
         """Many splits share one slowest stage. Of those, this looks for the most even."""

@@ -66,6 +66,7 @@ Kind = Enum("Kind", "NODE CANDIDATE SOLUTION")  # of what waits to be opened, so
 class Outcome(NamedTuple):
     steps: list[Step]  # the best of each mesh that was priced, the fastest first
     surrogate_s: float  # the least that was found
+    own_s: float  # the surrogate of the fastest step, or its price if that is less
     bound_s: float  # on the least that there is, with its handicap
     bounded: int
     solved: int
@@ -78,8 +79,7 @@ class Outcome(NamedTuple):
     def gap(self) -> float:
         if not self.steps:
             return 0
-        least_s = min(self.surrogate_s, self.steps[0].time_s) * handicap(vars(self.steps[0].layout))
-        return max(0, 1 - self.bound_s / least_s)
+        return max(0, 1 - self.bound_s / (self.own_s * handicap(vars(self.steps[0].layout))))
 
 
 class Searcher:
@@ -142,20 +142,26 @@ class _Waiting(NamedTuple):
     kind: Kind
 
 
+class _Kept(NamedTuple):
+    score_s: float
+    step: Step
+    own_s: float  # its surrogate, or its price if that is less
+
+
 class _Search:
     def __init__(self, searcher: Searcher, goal: Goal, visit: Callable[[Step], None] | None) -> None:
         self.searcher, self.goal, self.effort, self.visit = searcher, goal, goal.effort, visit
         self.heap: list[_Waiting] = []
         self.order = count()
         self.per_mesh: Counter[tuple[int, ...]] = Counter()
-        self.best: dict[tuple[int, ...], tuple[float, Step]] = {}
+        self.best: dict[tuple[int, ...], _Kept] = {}
         self.cutoff_s = goal.ceiling_s
         self.surrogate_s = self.bound_s = inf
         self.bounded = self.candidates = self.priced = self.solved = 0
 
     def run(self) -> Outcome:
         if start := self.goal.start:
-            self._keep(start)
+            self._keep(start, inf)
         self._push_nodes(self.searcher.roots(self.goal), 0)
         while self.heap:
             _, _, bound_s, draft, action, kind = heappop(self.heap)
@@ -165,8 +171,9 @@ class _Search:
                 self._leave(bound_s, draft)
             else:
                 action()
-        steps = [step for _, step in sorted(self.best.values(), key=lambda each: each[0])]
-        return Outcome(steps, self.surrogate_s, self.bound_s, self.bounded, self.solved)
+        kept = sorted(self.best.values(), key=lambda each: each.score_s)
+        steps, own_s = [each.step for each in kept], kept[0].own_s if kept else inf
+        return Outcome(steps, self.surrogate_s, own_s, self.bound_s, self.bounded, self.solved)
 
     def _leave(self, bound_s: float, draft: Draft) -> None:
         """Notes the least that what is left unexplored could score."""
@@ -190,7 +197,7 @@ class _Search:
             return self.cutoff_s
         if (mesh := mesh_of(keys)) in self.goal.skip:
             return -inf
-        own_s = self.best[mesh][0] * (1 - self.effort.gap) if mesh in self.best else inf
+        own_s = self.best[mesh].score_s * (1 - self.effort.gap) if mesh in self.best else inf
         return min(self.cutoff_s, own_s) / handicap(keys)
 
     def _push(self, bound_s: float, draft: Draft, action: Callable[[], None], kind: Kind) -> None:
@@ -246,12 +253,14 @@ class _Search:
         self.priced += 1
         if self.visit:
             self.visit(step)
-        self._keep(step)
+        self._keep(step, solution.step_s)
 
-    def _keep(self, step: Step) -> None:
-        goal, mesh, own_s = self.goal, mesh_of(vars(step.layout)), score_s(step)
-        if step.fits(goal.margin) and step.time_s < goal.ceiling_s and own_s < self.best.get(mesh, (inf,))[0]:
-            self.best[mesh] = own_s, step
-            if len(self.best) >= goal.meshes:
-                last_s = sorted(score for score, _ in self.best.values())[goal.meshes - 1]
-                self.cutoff_s = min(self.cutoff_s, last_s * (1 - self.effort.gap))
+    def _keep(self, step: Step, surrogate_s: float) -> None:
+        goal, mesh = self.goal, mesh_of(vars(step.layout))
+        new, old = _Kept(score_s(step), step, min(surrogate_s, step.time_s)), self.best.get(mesh)
+        if not step.fits(goal.margin) or step.time_s >= goal.ceiling_s or (old and new.score_s >= old.score_s):
+            return
+        self.best[mesh] = new
+        if len(self.best) >= goal.meshes:
+            last_s = sorted(each.score_s for each in self.best.values())[goal.meshes - 1]
+            self.cutoff_s = min(self.cutoff_s, last_s * (1 - self.effort.gap))
