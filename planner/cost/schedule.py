@@ -62,14 +62,23 @@ def passes(shape: Shape, rank: int) -> list[tuple[int, int, int]]:
     return order + [nth(WEIGHT, index) for index in range(max(0, total - deferred), total) if splits]
 
 
+def _forwards(shape: Shape) -> int:
+    """Of one rank in a step. An interleaved pipeline's last group counts as whole."""
+    group, rounds = shape.group, shape.rounds
+    return -(-shape.micro_batches // group) * group * rounds if rounds > 1 else shape.micro_batches
+
+
+def most_in_flight(shape: Shape, rank: int) -> int:
+    """Micro-batches, summed over the rank's chunks."""
+    # A pass whose weight gradients are put off also keeps its matmuls' output gradients, about as much again.
+    waiting = 2 * shape.deferred(rank) + (shape.schedule == "zero-bubble")
+    return min(_forwards(shape), shape.warm_up(rank) + waiting + 1)
+
+
 @lru_cache(maxsize=65536)
 def moments(shape: Shape, rank: int) -> tuple[tuple[int, ...], ...]:
     """Micro-batches in flight in each of the rank's chunks, at every moment at which its memory may peak."""
-    group, rounds = shape.group, shape.rounds
-    total = -(-shape.micro_batches // group) * group * rounds if rounds > 1 else shape.micro_batches
-    # A pass whose weight gradients are put off also keeps its matmuls' output gradients, about as much again.
-    waiting = 2 * shape.deferred(rank) + (shape.schedule == "zero-bubble")
-    held = min(total, shape.warm_up(rank) + waiting + 1)
+    group, rounds, held = shape.group, shape.rounds, most_in_flight(shape, rank)
     if rounds == 1:
         return ((held,),)
     period = group * rounds
@@ -78,7 +87,7 @@ def moments(shape: Shape, rank: int) -> tuple[tuple[int, ...], ...]:
         return count // period * group + min(max(count % period - turn * group, 0), group)
 
     # Between two changes of chunk the counts move in a straight line, so the extremes lie at the changes.
-    last = min(total, held + period)
+    last = min(_forwards(shape), held + period)
     forwards = {held, last, *range(held, last, group), *range(-(-held // group) * group, last, group)}
     return tuple(
         sorted({tuple(done(k, turn) - done(k - held, rounds - 1 - turn) for turn in range(rounds)) for k in forwards})

@@ -12,7 +12,7 @@ from math import ceil, inf
 from typing import NamedTuple
 
 from planner.cost.layers import overlapped_s, paced_s
-from planner.cost.schedule import Shape, moments
+from planner.cost.schedule import Shape, most_in_flight
 from planner.cost.timeline import fill_weights
 from planner.plan.layout import Strategy
 from planner.search.totals import RECOMPUTES, Passing, PassTotals, Sharding, ShardTotals
@@ -36,7 +36,7 @@ class Flow(NamedTuple):
 def flow_of(shape: Shape) -> Flow:
     slowest, fill = fill_weights(shape, 0)
     bubble = (slowest - shape.micro_batches) / shape.stages + fill
-    in_flight = sum(moments(shape, shape.stages - 1)[0]) / shape.rounds
+    in_flight = most_in_flight(shape, shape.stages - 1) / shape.rounds
     haste = 1 / shape.group if shape.rounds > 1 else 1
     return Flow(BUBBLE_KEPT * bubble, shape.schedule != "zero-bubble", in_flight, shape.rounds, haste)
 
@@ -45,7 +45,7 @@ def flow_of(shape: Shape) -> Flow:
 def in_flight_of(shape: Shape) -> tuple[float, ...]:
     """Micro-batches per block, on each rank."""
     share = 1 if shape.rounds == 1 else UNEVEN / shape.rounds
-    return tuple(share * sum(moments(shape, rank)[0]) for rank in range(shape.stages))
+    return tuple(share * most_in_flight(shape, rank) for rank in range(shape.stages))
 
 
 class Frame(NamedTuple):

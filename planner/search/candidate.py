@@ -118,7 +118,7 @@ class Candidate:
         found = [each for blocks in dict.fromkeys(splits) if blocks and (each := _with_blocks(patterns, blocks))]
         if found or layout.virtual_stages == 1 or (late := bottleneck.late_blocks(least)) in splits or not late:
             return found
-        return [self.evened(lean)] if (lean := _with_blocks(patterns, late)) else []
+        return [lean._replace(ragged=True)] if (lean := _with_blocks(patterns, late)) else []
 
     def evened(self, solution: Solution) -> Solution:
         """Many splits share one slowest stage. Of those, this looks for the most even."""

@@ -30,6 +30,7 @@ class Solution(NamedTuple):
     step_s: float
     setting: Setting
     chunks: Sequence[Pattern]
+    ragged: bool = False  # it is to be evened out before it is priced
 
 
 class Pick(NamedTuple):

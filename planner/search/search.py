@@ -249,6 +249,7 @@ class _Search:
             self._push(solution.step_s, draft, partial(self._price, candidate, solution), Kind.SOLUTION)
 
     def _price(self, candidate: Candidate, solution: Solution) -> None:
+        solution = candidate.evened(solution) if solution.ragged else solution
         step = price(self.searcher.pricing, candidate.assignment(solution))
         self.priced += 1
         if self.visit:
