@@ -29,6 +29,10 @@ class Least(NamedTuple):
     overflows: bool = False  # the devices are too small, whatever the hosts hold
     spread_s: float = 0  # a weaker bound, which only grows as more blocks recompute
 
+    def rungs_within(self, load_s: float) -> list[int]:
+        """Per rank, how many counts of blocks, from its fewest up, stay within this load."""
+        return [bisect_right(ladder, load_s * (1 + 1e-9)) for ladder in self.ladders]
+
 
 class Floor(NamedTuple):
     """The least that a block in some place can cost."""
@@ -67,8 +71,7 @@ class Bottleneck:
 
     def narrowed(self, least: Least, ceiling_s: float) -> Sizes:
         """Less the sizes with which a rank cannot fit, or the step would take longer than the ceiling."""
-        pp, most_s = self.surrogate.layout.pp, least.slowest_s + ceiling_s - least.step_s
-        more = [bisect_right(ladder, most_s * (1 + 1e-9)) for ladder in least.ladders]
+        pp, more = self.surrogate.layout.pp, least.rungs_within(least.slowest_s + ceiling_s - least.step_s)
         sizes = [range(size.start, min(size.stop, size.start + more[c % pp])) for c, size in enumerate(self.sizes)]
         return tightened(sizes, len(self.chain.blocks))
 
@@ -85,11 +88,12 @@ class Bottleneck:
     def late_blocks(self, least: Least) -> tuple[int, ...] | None:
         """A split within the bound that fills the last chunks first, since they hold the fewest micro-batches."""
         pp, blocks = self.surrogate.layout.pp, [size.start for size in self.sizes]
-        rooms = [bisect_right(ladder, least.slowest_s * (1 + 1e-9)) - 1 for ladder in least.ladders]
+        rooms = [rungs - 1 for rungs in least.rungs_within(least.slowest_s)]
         left, share = len(self.chain.blocks) - sum(blocks), ceil(len(self.chain.blocks) / len(blocks))
+        wanted = [share] * len(blocks)
+        wanted[-1] -= self._ends_in_blocks(least)[len(blocks) - 1]
         for chunk in reversed(range(len(blocks))):
-            head = self._ends_in_blocks(least)[chunk] if chunk == len(blocks) - 1 else 0
-            more = max(0, min(min(share - head, self.sizes[chunk][-1]) - blocks[chunk], rooms[chunk % pp], left))
+            more = max(0, min(min(wanted[chunk], self.sizes[chunk][-1]) - blocks[chunk], rooms[chunk % pp], left))
             blocks[chunk], rooms[chunk % pp], left = blocks[chunk] + more, rooms[chunk % pp] - more, left - more
         return None if left else tuple(blocks)
 

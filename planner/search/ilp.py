@@ -30,7 +30,7 @@ class Solution(NamedTuple):
     step_s: float
     setting: Setting
     chunks: Sequence[Pattern]
-    ragged: bool = False  # it is to be evened out before it is priced
+    ragged: bool = False  # evening it out waits until it is priced, which most greedy splits never are
 
 
 class Pick(NamedTuple):
