@@ -1,0 +1,13 @@
+format: 1
+name: two-sites
+device: h100-sxm
+nodes: 16
+devices_per_node: 8
+host_memory_gib: 2048.0
+intra_node: nvswitch
+nics_per_node: 8
+nic_gbps: 400.0
+fabric: infiniband
+nodes_per_site: 8
+wan_gbps: 100.0
+wan_latency_ms: 5.0

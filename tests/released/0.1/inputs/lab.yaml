@@ -1,0 +1,11 @@
+name: lab
+device: a100-sxm-80gb
+nodes: 4
+devices_per_node: 4
+intra_node: nvlink
+fabric: roce
+nics_per_node: 2
+nic_gbps: 100
+nodes_per_leaf: 2
+oversubscription: 2
+price_per_device_hour: 1.5
