@@ -12,8 +12,8 @@ from pathlib import Path
 from statistics import mean, median
 
 from planner.cluster.spec import Calibration
-from planner.workflows.calibrate import TimedRun, fitted_scales
-from planner.workflows.runs import read_rows, run_of
+from planner.workflows.measurements.calibrate import TimedRun, fitted_scales
+from planner.workflows.measurements.runs import read_rows, run_of
 
 FLOOR = 0.10  # median error after calibration, as the mean over sources
 FITTED, FEWEST, SEEDS = 3, 5, (10, 11, 12)

@@ -13,8 +13,8 @@ from typing import Any
 
 from planner.cluster.device import load_device
 from planner.cost.constants import Constants, fitted_constants
-from planner.cost.kernels import kernels_of
-from planner.cost.operators import Setting, Shard, op_cost
+from planner.cost.layer.operators import Setting, Shard, op_cost
+from planner.cost.layer.roofline import kernels_of
 from planner.cost.software import software_named
 from planner.model.graph import Attention, Op
 from planner.plan.job import Job

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from planner.cluster.hostlist import expand
-from planner.workflows.cluster_import import import_cluster, read_evidence
+from planner.workflows.measurements.cluster_import import import_cluster, read_evidence
 
 
 def facts(path, expected):

@@ -15,12 +15,12 @@ from pathlib import Path
 from statistics import mean
 
 import planner
-from planner.workflows.baselines import planned_apart
-from planner.workflows.colocate import colocate
-from planner.workflows.colocate_seats import shared_fabric
-from planner.workflows.estimate import priced
-from planner.workflows.inputs import inputs_of
-from planner.workflows.recommend import finished_contest
+from planner.workflows.colocate.colocate import colocate
+from planner.workflows.colocate.host_assignment import shared_fabric
+from planner.workflows.inputs.resolve import inputs_of
+from planner.workflows.planning.baselines import planned_apart
+from planner.workflows.planning.estimate import priced
+from planner.workflows.planning.recommend import finished_contest
 
 CLUSTERS = Path(__file__).parent.parent / "examples" / "clusters"
 SEQ_LEN, NEXT_TO_NOTHING = 4096, 0.02

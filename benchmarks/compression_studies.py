@@ -12,12 +12,12 @@ from pathlib import Path
 from statistics import median
 
 from planner.cluster.load import changed, load_cluster
-from planner.cost.compression import CODECS, ORTHOGONALISATION_S, SIGN_S, Coded, gathered
-from planner.cost.exchanges import Exchange, outcome_of
+from planner.cost.data_parallel.compression import CODECS, ORTHOGONALISATION_S, SIGN_S, Coded, gathered
+from planner.cost.data_parallel.tensor_exchange import Exchange, outcome_of
 from planner.model.config import model_from_config
-from planner.workflows.compare import replicas_of
-from planner.workflows.estimate import estimate_plan
-from planner.workflows.inputs import gather_inputs
+from planner.workflows.compare.compare import replicas_of
+from planner.workflows.inputs.resolve import gather_inputs
+from planner.workflows.planning.estimate import estimate_plan
 
 GRACE_BATCH = 128  # per GPU. It is not recorded; this one lets a ring over 1 Gb/s reach the uncompressed run's rate
 GRACE_NAMES = {

@@ -16,11 +16,11 @@ from statistics import median
 import numpy as np
 from sklearn.datasets import load_digits
 
-from planner.cost.compression import DENSITY
-from planner.cost.exchanges import STALENESS
+from planner.cost.data_parallel.compression import DENSITY
+from planner.cost.data_parallel.tensor_exchange import STALENESS
 from planner.plan.lossy import POWERSGD_RANK, usual_period
-from planner.workflows.compare import compare
-from planner.workflows.inputs import gather_inputs
+from planner.workflows.compare.compare import compare
+from planner.workflows.inputs.resolve import gather_inputs
 
 WORKERS, SEEDS, GLOBAL_BATCH = (4, 8, 16, 32), (1, 2, 3, 4, 5), 128
 TARGET_LOSS, MOST_STEPS, CHECK_EVERY = 0.05, 2000, 5

@@ -9,11 +9,11 @@ from itertools import product
 from planner.cost.pricing import Pricing
 from planner.plan.layout import Assignment, Layout, Strategy
 from planner.plan.split import chunk_ranges
-from planner.search.algorithms import collective_settings
-from planner.search.cuts import Sizes, sizes_of
-from planner.search.space import Draft, Space
-from planner.search.strategies import Scheme, schemes_of
-from planner.search.surrogate import Surrogate, total
+from planner.search.partition.chunk_sizes import Sizes, sizes_of
+from planner.search.partition.objective import Surrogate, total
+from planner.search.space.collective_options import collective_settings
+from planner.search.space.layer_strategies import Scheme, schemes_of
+from planner.search.space.layouts import Draft, Space
 
 
 def drafts_of(space: Space) -> list[Draft]:

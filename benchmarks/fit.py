@@ -25,10 +25,10 @@ from scipy.optimize import minimize
 
 from planner.cost import confidence
 from planner.cost.constants import Constants, fitted_constants
-from planner.cost.memory import GIB
+from planner.cost.memory.overhead import GIB
 from planner.cost.pricing import Pricing
 from planner.cost.step import Step, price
-from planner.workflows.runs import Run, read_rows, run_of
+from planner.workflows.measurements.runs import Run, read_rows, run_of
 
 Array = NDArray[np.float64]
 OWN_RUNS = Path(__file__).with_name("data") / "h200-steps.jsonl"  # from measure_gpu.py; fitted on, and shown apart

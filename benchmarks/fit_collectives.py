@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import least_squares
 
-from planner.cost.nccl_links import fitted_constants
-from planner.workflows.collective_runs import predict_us, read_sweep, spread_span
+from planner.cost.network.nccl_links import fitted_constants
+from planner.workflows.measurements.collective_runs import predict_us, read_sweep, spread_span
 
 FLOOR = 0.14  # median error, as the mean over sources
 PULL = 0.15  # weight of a constant's log distance from its start, against a source's total weight of 1

@@ -18,12 +18,12 @@ from exhaustive import assignments_of, counted, drafts_of, layouts_of
 from planner.cost.step import price
 from planner.plan.layout import Assignment, Strategy
 from planner.plan.split import balanced_blocks
-from planner.search.search import Goal, Searcher
-from planner.search.space import Draft, Space
-from planner.search.strategies import schemes_of
+from planner.search.branch_and_bound import Goal, Searcher
+from planner.search.space.layer_strategies import schemes_of
+from planner.search.space.layouts import Draft, Space
 from planner.targets.registry import TARGETS
-from planner.workflows.inputs import gather_inputs
-from planner.workflows.plans import pricing_for
+from planner.workflows.inputs.resolve import gather_inputs
+from planner.workflows.planning.to_plan import pricing_for
 
 # Model, its blocks if they are cut down, cluster, nodes, devices a node, sequence, batch, trainer.
 CASES = (

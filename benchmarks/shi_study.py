@@ -2,7 +2,8 @@
 
     python benchmarks/shi_study.py communication.json [--fit]
 
-Exits 1 if an error is over its floor or a finding does not follow. --fit scans the two constants of cost/wires.py.
+Exits 1 if an error is over its floor or a finding does not follow.
+--fit scans the two constants of cost/data_parallel/architectures.py.
 """
 
 import json
@@ -15,13 +16,13 @@ from statistics import mean, median
 
 from planner.cluster.load import changed, load_cluster
 from planner.cluster.spec import Calibration
-from planner.cost import wires
-from planner.cost.exchanges import outcome_of
-from planner.workflows.calibrate import TimedRun, fitted_scales
-from planner.workflows.compare import replicas_of
-from planner.workflows.inputs import gather_inputs
-from planner.workflows.methods import METHODS
-from planner.workflows.runs import run_of
+from planner.cost.data_parallel import architectures
+from planner.cost.data_parallel.tensor_exchange import outcome_of
+from planner.workflows.compare.compare import replicas_of
+from planner.workflows.compare.methods import METHODS
+from planner.workflows.inputs.resolve import gather_inputs
+from planner.workflows.measurements.calibrate import TimedRun, fitted_scales
+from planner.workflows.measurements.runs import run_of
 
 FLOORS = {"as built in": 0.15, "calibrated on all three rates": 0.10, "calibrated on each model's rate": 0.10}
 CLUSTER = load_cluster(Path(__file__).parents[1] / "examples" / "clusters" / "2080ti-infiniband.toml")
@@ -39,7 +40,7 @@ def replicas(model, batch, network, gpus, scales):
 def predicted(row, scales):
     """The step time, and the scaling efficiency."""
     own = replicas(row["model"], row["batch_per_gpu"], row["network"], row["gpus"], scales[row["model"]])
-    time_s = outcome_of(replace(own, wires=wires.Wires(own.step.pricing)), EXCHANGES[row["method"]]).step_time_s
+    time_s = outcome_of(replace(own, wires=architectures.Wires(own.step.pricing)), EXCHANGES[row["method"]]).step_time_s
     return time_s, own.alone_s / time_s
 
 
@@ -88,7 +89,7 @@ def main():
     rows, fitted, failed = [row for row in study["rows"] if not row.get("suspect")], calibrations(study), False
     if "--fit" in sys.argv:
         for constants in product((0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6), (2, 3, 4, 6, 8)):
-            wires.STAGING_CONTENTION, wires.NCCL_CONNECTIONS = constants
+            architectures.STAGING_CONTENTION, architectures.NCCL_CONNECTIONS = constants
             print(*constants, f"mean error {mean(errors(rows, fitted[-1])):.2%}")
         return 0
     for (title, floor), scales in zip(FLOORS.items(), fitted, strict=True):

@@ -3,9 +3,9 @@
 import sys
 import time
 
-from planner.workflows.estimate import estimate_plan
-from planner.workflows.inputs import gather_inputs
-from planner.workflows.verify import verify
+from planner.workflows.inputs.resolve import gather_inputs
+from planner.workflows.planning.estimate import estimate_plan
+from planner.workflows.planning.verify import verify
 
 PLANS = (
     ("llama-3.2-1b", 8, 4096, {"zero": 0}),

@@ -26,8 +26,8 @@ def command(
     from planner.cluster.save import save_cluster
     from planner.files import check_outputs
     from planner.report import text
-    from planner.report.calibrate import calibration_document, show_calibration
-    from planner.workflows.calibrate import calibrate, read_measurements
+    from planner.report.terminal.calibrate import calibration_document, show_calibration
+    from planner.workflows.measurements.calibrate import calibrate, read_measurements
 
     if not cluster:
         raise PlannerError("missing_cluster", "No cluster was given.", "Add the one that was measured, with --cluster.")

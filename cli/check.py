@@ -22,7 +22,7 @@ def command(
     """Check that saved plans still launch, fit and win, as in CI."""
     from planner.plan.store import load_plan, save_plan
     from planner.report import text
-    from planner.workflows.check import check_plan
+    from planner.workflows.planning.check import check_plan
 
     share, results = flags.share_of(tolerance, "--tolerance"), []
     for path in plans:  # a bad file is refused before any is searched or replaced

@@ -28,7 +28,7 @@ def show(
     from planner.cluster.hosts import with_hosts
     from planner.cluster.load import load_cluster
     from planner.cluster.save import save_cluster
-    from planner.report.cluster import show_cluster
+    from planner.report.terminal.cluster import show_cluster
 
     loaded = load_cluster(cluster, **flags.cluster_settings(set_, nodes, devices_per_node))
     if hosts is not None:
@@ -57,8 +57,8 @@ def import_files(
     from planner.cluster.save import save_cluster
     from planner.files import check_outputs
     from planner.report import text
-    from planner.report.cluster import show_cluster, show_evidence
-    from planner.workflows.cluster_import import import_cluster, read_evidence
+    from planner.report.terminal.cluster import show_cluster, show_evidence
+    from planner.workflows.measurements.cluster_import import import_cluster, read_evidence
 
     check_outputs([output], files)
     found = read_evidence(files)
@@ -88,9 +88,9 @@ def probe(set_: options.Set = None, output: options.Output = None, as_json: opti
     """Measure devices and links. For several nodes: torchrun … -m planner cluster probe -o FILE."""
     from planner.cluster.save import save_cluster
     from planner.report import text
-    from planner.report.cluster import show_cluster
-    from planner.report.probe import show_timings
-    from planner.workflows.probe import probe as measure
+    from planner.report.terminal.cluster import show_cluster
+    from planner.report.terminal.probe import show_timings
+    from planner.workflows.measurements.probe import probe as measure
 
     probed = measure(output.stem if output else "probed", flags.cluster_settings(set_, None, None))
     if probed is None:

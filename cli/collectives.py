@@ -29,10 +29,10 @@ def command(
 ) -> None:
     """Time and bus bandwidth of a collective, by algorithm and size."""
     from planner.cluster.load import assumptions, load_cluster
-    from planner.cost.collectives import OPS
-    from planner.report.collectives import show_answers, show_surveys
-    from planner.workflows.collective_runs import answer_rows, op_named
-    from planner.workflows.collectives import SIZES_BYTES, bytes_from, group_span, survey
+    from planner.cost.network.collectives import OPS
+    from planner.report.terminal.collectives import show_answers, show_surveys
+    from planner.workflows.measurements.collective_runs import answer_rows, op_named
+    from planner.workflows.measurements.collectives import SIZES_BYTES, bytes_from, group_span, survey
 
     keys = flags.cluster_settings(set_, nodes, devices_per_node)
     if not cluster and (keys or not runs):

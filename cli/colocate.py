@@ -21,9 +21,9 @@ def command(
 ) -> None:
     """Place several jobs on one fabric, and stagger their traffic."""
     from planner.plan.store import load_plan
-    from planner.report.colocate import show_colocation
-    from planner.workflows.colocate import colocate
-    from planner.workflows.colocate_seats import shared_fabric
+    from planner.report.terminal.colocate import show_colocation
+    from planner.workflows.colocate.colocate import colocate
+    from planner.workflows.colocate.host_assignment import shared_fabric
 
     plans, names = [load_plan(path) for path in files], [str(path) for path in files]
     keys = flags.cluster_settings(set_, nodes, None)

@@ -38,8 +38,8 @@ def command(
     """Rank the ways to exchange gradients in data-parallel training."""
     from dataclasses import asdict
 
-    from planner.report.compare import show_comparison
-    from planner.workflows.compare import compare
+    from planner.report.terminal.compare import show_comparison
+    from planner.workflows.compare.compare import compare
 
     deviation = None if jitter is None else flags.share_of(jitter, "--jitter")
     if deviation and deviation > 1:

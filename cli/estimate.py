@@ -54,7 +54,7 @@ def command(
         raise PlannerError(
             "bad_usage", "No model was given.", "Name one, as in `planner estimate gpt2 --cluster dgx-h100`."
         )
-    from planner.workflows.estimate import estimate_plan
+    from planner.workflows.planning.estimate import estimate_plan
 
     flags.emit(estimate_plan(flags.inputs_from(model, cluster, set_, fix, **named)), output, as_json)
 
@@ -62,16 +62,16 @@ def command(
 def _price_job(
     path: Path, model: str | None, cluster: str | None, settings: dict[str, Any], output: Path | None, as_json: bool
 ) -> None:
-    from planner.workflows.imported import estimate_from
+    from planner.workflows.existing_job.price import estimate_from
 
     flags.emit(estimate_from(path, model, cluster, settings), output, as_json)
 
 
 def _price_runs(path: Path, cluster: str | None, as_json: bool) -> None:
     from planner.cluster.load import load_cluster
-    from planner.report.runs import show_runs
+    from planner.report.terminal.runs import show_runs
     from planner.report.text import warn
-    from planner.workflows.runs import answer_to, doubts, read_rows
+    from planner.workflows.measurements.runs import answer_to, doubts, read_rows
 
     rows, hardware = read_rows(path), load_cluster(cluster) if cluster else None
     for doubt, name in {doubt: row["id"] for row in reversed(rows) for doubt in doubts(row)}.items():

@@ -20,10 +20,10 @@ def command(
     from planner.files import check_outputs, write_text
     from planner.plan.store import load_plan
     from planner.report import text
-    from planner.report.explain import show_explanation
-    from planner.report.explain_page import explain_page
-    from planner.report.trace import chrome_trace
-    from planner.workflows.explain import explain
+    from planner.report.chrome_trace import chrome_trace
+    from planner.report.html.explain_page import explain_page
+    from planner.report.terminal.explain import show_explanation
+    from planner.workflows.explain.explain import explain
 
     plan = load_plan(file)
     check_outputs([html, trace], [file])

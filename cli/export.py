@@ -23,7 +23,7 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Write the files that launch a plan."""
-    from planner.report.export import show_export
-    from planner.workflows.export import export_plan
+    from planner.report.terminal.export import show_export
+    from planner.workflows.planning.export import export_plan
 
     show_export(export_plan(plan, to, output, slurm=slurm, hosts=hosts), as_json)

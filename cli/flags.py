@@ -13,7 +13,7 @@ from planner.errors import PlannerError
 
 if TYPE_CHECKING:
     from planner.plan.document import Plan
-    from planner.workflows.inputs import Inputs
+    from planner.workflows.inputs.resolve import Inputs
 
 
 def pairs(flag: str, texts: Iterable[str] | None) -> dict[str, str]:
@@ -61,7 +61,7 @@ def share_of(typed: str, flag: str) -> float:
 
 
 def inputs_from(model: str, cluster: str | None, set_: list[str] | None, fix: list[str] | None, **named: Any) -> Inputs:
-    from planner.workflows.inputs import gather_inputs
+    from planner.workflows.inputs.resolve import gather_inputs
 
     return gather_inputs(model, cluster, settings_from(set_, fix, **named))
 
@@ -75,7 +75,7 @@ def input_files(model: str | None, *others: str | Path | None) -> list[Path]:
 
 def guard_output(output: Path | None, model: str | None, *others: str | Path | None) -> None:
     """Before the work: a plan may replace the plan that it started from, and no other input."""
-    from planner.workflows.inputs import saved_plan
+    from planner.workflows.inputs.resolve import saved_plan
 
     if output:
         guard_json_output(output, None if model and saved_plan(model) else model, *others)
@@ -105,11 +105,11 @@ def emit(plan: Plan, output: Path | None, as_json: bool) -> None:
         print(plan_json(plan, output.parent if output else Path()), end="")
         return
     if plan.imported:
-        from planner.report.imported import show_imported
+        from planner.report.terminal.imported import show_imported
 
         show_imported(plan, output, sys.argv[1:])
         return
-    from planner.report.plan import show_next, show_plan
+    from planner.report.terminal.plan import show_next, show_plan
 
     show_plan(plan)
     show_next(plan, output, sys.argv[1:])

@@ -16,7 +16,7 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Show what is built in."""
-    from planner.report.catalogue import show_names, show_rows
+    from planner.report.terminal.catalogue import show_names, show_rows
     from planner.workflows.catalogue import KINDS, rows_of
 
     listed = {name: rows_of(name) for name in ([kind.strip().lower()] if kind else KINDS)}

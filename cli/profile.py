@@ -23,8 +23,8 @@ def command(
     from planner.files import to_json, write_text
     from planner.plan.keys import count_of
     from planner.report import text
-    from planner.report.profile import show
-    from planner.workflows.profile import profile
+    from planner.report.terminal.profile import show
+    from planner.workflows.inputs.profile import profile
 
     if output:
         flags.guard_json_output(output, model)

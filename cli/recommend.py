@@ -33,7 +33,7 @@ def command(
 ) -> None:
     """Find the fastest plan that fits."""
     from planner.report.text import progress
-    from planner.workflows.recommend import recommend_plan
+    from planner.workflows.planning.recommend import recommend_plan
 
     flags.guard_output(output, model, cluster)
     inputs = flags.inputs_from(

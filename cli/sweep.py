@@ -39,9 +39,9 @@ def command(
     """Plan again over any keys: the fewest nodes, the cheapest cluster, and where scaling stops paying."""
     from planner.files import check_outputs, write_text
     from planner.report import text
-    from planner.report.sweep import show_sweep, sweep_csv
-    from planner.report.sweep_page import sweep_page
-    from planner.workflows.sweep import sweep, values_in
+    from planner.report.html.sweep_page import sweep_page
+    from planner.report.terminal.sweep import show_sweep, sweep_csv
+    from planner.workflows.sweep.sweep import sweep, values_in
 
     settings = flags.settings_from(
         set_, fix, nodes=nodes, devices_per_node=devices_per_node, hosts=hosts, seq_len=seq_len, tokens=tokens,

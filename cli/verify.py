@@ -21,8 +21,8 @@ def command(
     """Run a plan on torch.distributed, and check its gradients, collectives and memory."""
     from planner.plan.store import load_plan
     from planner.report import text
-    from planner.report.verify import show
-    from planner.workflows.verify import verify
+    from planner.report.terminal.verify import show
+    from planner.workflows.planning.verify import verify
 
     if not 0 < timeout <= MAX_TIMEOUT_S:
         raise PlannerError("bad_value", f"--timeout is {timeout:g}.", f"Give seconds, up to {MAX_TIMEOUT_S:,}.")

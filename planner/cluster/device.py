@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
-from planner.cluster.units import Count, GBPerS, GiB, TBPerS, Tflops
+from planner.cluster.quantities import Count, GBPerS, GiB, TBPerS, Tflops
 from planner.errors import PlannerError, suggest
 from planner.files import Record, read_document
 

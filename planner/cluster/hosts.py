@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from planner.cluster.hostlist import compress, expand
 from planner.cluster.load import changed
 from planner.cluster.spec import Cluster, Switch
-from planner.cluster.wiring import Place, check_known, host_order, places
+from planner.cluster.topology import Place, check_known, host_order, places
 from planner.errors import PlannerError
 
 

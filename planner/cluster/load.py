@@ -10,7 +10,7 @@ from typing import Any
 from planner.cluster.device import Device, builtin_devices, load_device, plain_name, profile_files
 from planner.cluster.hostlist import expand
 from planner.cluster.spec import Cluster
-from planner.cluster.wiring import host_order, places
+from planner.cluster.topology import host_order, places
 from planner.errors import PlannerError, suggest
 from planner.files import read_document, source_of, validate
 

@@ -6,7 +6,7 @@ import re
 
 from planner.cluster.hostlist import compress, expand
 from planner.cluster.spec import Switch
-from planner.cluster.wiring import islands
+from planner.cluster.topology import islands
 from planner.errors import PlannerError
 
 _START = re.compile(r"\b(switch|block)name\s*=", re.IGNORECASE)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from planner.cluster.device import Device, IntraNode
-from planner.cluster.units import Count, GBPerS, Gbps, GiB, Milliseconds, Ratio
+from planner.cluster.quantities import Count, GBPerS, Gbps, GiB, Milliseconds, Ratio
 from planner.errors import PlannerError
 from planner.files import Record, Source
 

@@ -10,13 +10,13 @@ from typing import Any
 from planner.cluster.device import Device
 from planner.cluster.spec import Cluster
 from planner.cost.constants import Constants, fitted_constants
-from planner.cost.kernels import Kernels, kernels_of
-from planner.cost.operators import Setting, Shard
-from planner.cost.sites import Site, sites_on
+from planner.cost.layer.kinds import Unit, units_of
+from planner.cost.layer.operators import Setting, Shard
+from planner.cost.layer.roofline import Kernels, kernels_of
+from planner.cost.layer.work import Work, work_of
+from planner.cost.memory.model_state import Parameters, State, parameters_of, state_of, uses_autocast
+from planner.cost.network.process_groups import Site, sites_on
 from planner.cost.software import Software
-from planner.cost.state import Parameters, State, parameters_of, state_of, uses_autocast
-from planner.cost.units import Unit, units_of
-from planner.cost.work import Work, work_of
 from planner.model.graph import Model
 from planner.plan.job import Job
 from planner.plan.layout import Layout

@@ -6,15 +6,15 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
-from planner.cost import memory
-from planner.cost.layers import LayerCost, layer_cost
+from planner.cost.layer.layer_cost import LayerCost, layer_cost
+from planner.cost.memory import overhead
+from planner.cost.memory.model_state import gradient_bytes
+from planner.cost.network.process_groups import Call
+from planner.cost.pipeline.p2p import send_call
+from planner.cost.pipeline.schedules import Shape, shape_of
+from planner.cost.pipeline.stage import Priced, StageCost, chunk_of, stage_cost
+from planner.cost.pipeline.timeline import Durations, rank_ends_s
 from planner.cost.pricing import Pricing
-from planner.cost.schedule import Shape, shape_of
-from planner.cost.sends import send_call
-from planner.cost.sites import Call
-from planner.cost.stages import Priced, StageCost, chunk_of, stage_cost
-from planner.cost.state import gradient_bytes
-from planner.cost.timeline import Durations, rank_ends_s
 from planner.plan.layout import Assignment, Layout
 from planner.plan.split import chunk_ranges
 
@@ -90,7 +90,7 @@ class Step:
         return [call for call in calls if call.group.ranks > 1 and call.size_bytes]
 
     def capacity_bytes(self, rank: int) -> float:
-        return memory.capacity_bytes(self.pricing, self.layout, rank)
+        return overhead.capacity_bytes(self.pricing, self.layout, rank)
 
     @cached_property
     def fullest(self) -> int:
@@ -103,7 +103,7 @@ class Step:
 
     @cached_property
     def host_fill(self) -> float:
-        rooms = (memory.host_room_bytes(self.pricing, self.layout, rank) for rank in range(len(self.stages)))
+        rooms = (overhead.host_room_bytes(self.pricing, self.layout, rank) for rank in range(len(self.stages)))
         return max(stage.host_bytes / room for stage, room in zip(self.stages, rooms, strict=True))
 
     def fits(self, margin: float = 0) -> bool:

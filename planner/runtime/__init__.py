@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from planner.errors import PlannerError
 
 if TYPE_CHECKING:
+    from planner.runtime.apply.parallel import Parallel, parallelize
     from planner.runtime.examples import example
-    from planner.runtime.parallel import Parallel, parallelize
 
 __all__ = ["Parallel", "example", "parallelize"]
 
@@ -27,4 +27,6 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'planner.runtime' has no attribute {name!r}")
     require(f"planner.runtime.{name}")
-    return getattr(import_module("planner.runtime.examples" if name == "example" else "planner.runtime.parallel"), name)
+    return getattr(
+        import_module("planner.runtime.examples" if name == "example" else "planner.runtime.apply.parallel"), name
+    )

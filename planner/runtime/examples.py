@@ -14,9 +14,9 @@ from planner.model.load import factory_of
 from planner.model.record import model_of
 from planner.plan.document import Plan
 from planner.plan.job import Job
-from planner.runtime import pretrained
-from planner.runtime.anatomy import is_traced
-from planner.runtime.subjects import FactoryFile, Inputs, Subject, at_length, batch_of, seq_len_of
+from planner.runtime import hf_module
+from planner.runtime.apply.find_modules import is_traced
+from planner.runtime.user_module import FactoryFile, Inputs, Subject, at_length, batch_of, seq_len_of
 
 
 def example(plan: Plan) -> Subject:
@@ -33,7 +33,7 @@ def preload(graph: Model) -> None:
         FactoryFile.named(factory).load()
     else:
         with torch.device("meta"):
-            pretrained.build(_config_of(graph))
+            hf_module.build(_config_of(graph))
 
 
 def _config_of(graph: Model) -> dict[str, object]:
@@ -62,9 +62,9 @@ def _built(graph: Model, job: Job, batch: int, *, on_meta: bool) -> Subject:
         inputs = at_length(inputs, job.seq_len) if job.seq_len and job.seq_len != seq_len_of(inputs) else inputs
         return module.float(), _varied(inputs, batch)
     with torch.device("meta") if on_meta else nullcontext():
-        module = pretrained.build(_config_of(graph), eager_attention=job.attention == "unfused")
+        module = hf_module.build(_config_of(graph), eager_attention=job.attention == "unfused")
     has_images = graph.default_seq_len is None or is_traced(graph.layers[0])
-    return module, pretrained.example_inputs(module, batch, job.seq_len, images=has_images)
+    return module, hf_module.example_inputs(module, batch, job.seq_len, images=has_images)
 
 
 def _varied(inputs: Inputs, batch: int) -> Inputs:

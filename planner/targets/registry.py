@@ -7,13 +7,13 @@ from dataclasses import fields
 
 from planner.errors import PlannerError, suggest
 from planner.plan.layout import Assignment, Layout, Strategy
-from planner.targets.accelerate import ACCELERATE
-from planner.targets.common import either
-from planner.targets.deepspeed import DEEPSPEED
-from planner.targets.megatron import MEGATRON
-from planner.targets.pytorch import PYTORCH
+from planner.targets.accelerate.rules import ACCELERATE
+from planner.targets.deepspeed.rules import DEEPSPEED
+from planner.targets.megatron.rules import MEGATRON
+from planner.targets.pytorch.rules import PYTORCH
+from planner.targets.shared_rules import either
 from planner.targets.target import Case, Target
-from planner.targets.torchtitan import TORCHTITAN
+from planner.targets.torchtitan.rules import TORCHTITAN
 
 TARGETS = {target.name: target for target in (MEGATRON, DEEPSPEED, TORCHTITAN, ACCELERATE, PYTORCH)}
 

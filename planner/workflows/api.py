@@ -13,9 +13,9 @@ from planner.model.graph import Model
 from planner.plan.document import Plan
 from planner.plan.job import Job
 from planner.plan.layout import Layout
-from planner.workflows.estimate import estimate_plan
-from planner.workflows.inputs import Inputs, gather_inputs, with_settings
-from planner.workflows.recommend import TOP, recommend_plan
+from planner.workflows.inputs.resolve import Inputs, gather_inputs, with_settings
+from planner.workflows.planning.estimate import estimate_plan
+from planner.workflows.planning.recommend import TOP, recommend_plan
 
 
 def recommend(

@@ -9,8 +9,8 @@ import pytest
 
 import planner
 from planner.plan.store import plan_json
-from planner.workflows.inputs import gather_inputs
-from planner.workflows.recommend import recommend_plan
+from planner.workflows.inputs.resolve import gather_inputs
+from planner.workflows.planning.recommend import recommend_plan
 
 SMALL = shlex.split("llama-3.1-8b --cluster aws-p4d --seq-len 4096 --global-batch 32")
 MEGATRON = [*SMALL, "--target", "megatron"]

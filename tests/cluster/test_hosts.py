@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from planner.cluster.hostlist import compress, expand
 from planner.cluster.hosts import rank_map, with_hosts
 from planner.cluster.load import assumptions, cluster_from, load_cluster
-from planner.cluster.wiring import host_order, levels
+from planner.cluster.topology import host_order, levels
 from planner.errors import PlannerError
 
 

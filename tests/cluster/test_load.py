@@ -15,7 +15,7 @@ from planner.cluster.load import (
     without_group,
 )
 from planner.cluster.save import save_cluster
-from planner.cluster.wiring import levels
+from planner.cluster.topology import levels
 from planner.errors import PlannerError
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "clusters"

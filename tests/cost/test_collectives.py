@@ -5,7 +5,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from planner.cluster.load import builtin_clusters, load_cluster
-from planner.cost.collectives import (
+from planner.cost.network.collectives import (
     OPS,
     allowed_curves,
     buffer_bytes,
@@ -16,8 +16,8 @@ from planner.cost.collectives import (
     forceable,
     in_network_available,
 )
-from planner.cost.nccl_algorithms import ALGORITHMS
-from planner.cost.placement import span_of
+from planner.cost.network.nccl_algorithms import ALGORITHMS
+from planner.cost.network.span import span_of
 
 LARGE = 2**33
 

@@ -4,7 +4,7 @@ from statistics import fmean
 import pytest
 
 from planner.cluster.load import load_cluster
-from planner.cost.duration import Hazard, checkpoint_steps, price_per_hour, run_s
+from planner.cost.goodput import Hazard, checkpoint_steps, price_per_hour, run_s
 
 
 def lived_s(step_s, steps, every, hazard, dice):

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from planner.cluster.load import changed, load_cluster
-from planner.cost import merging
-from planner.cost.exchanges import straggling_s
-from planner.workflows.compare import replicas_of
-from planner.workflows.inputs import gather_inputs
-from planner.workflows.merge import caps_text
+from planner.cost.data_parallel import bucketing
+from planner.cost.data_parallel.tensor_exchange import straggling_s
+from planner.workflows.compare.compare import replicas_of
+from planner.workflows.inputs.resolve import gather_inputs
+from planner.workflows.planning.merge import caps_text
 
 TENSORS = st.lists(st.tuples(st.integers(1, 1000), st.integers(0, 300)), min_size=1, max_size=8)
 
@@ -27,12 +27,14 @@ def test_the_merge_is_the_best_of_all_partitions(tensors, latency):
     sizes, ready = released(tensors)
 
     def finish(ends):
-        return merging.finish_s([ready[end - 1] for end in ends], [latency + n for n in merging.summed(sizes, ends)])
+        return bucketing.finish_s(
+            [ready[end - 1] for end in ends], [latency + n for n in bucketing.summed(sizes, ends)]
+        )
 
     cuts = (each for count in range(len(sizes)) for each in combinations(range(1, len(sizes)), count))
     best = min(finish([*each, len(sizes)]) for each in cuts)
-    ends = merging.optimal_ends(sizes, ready, lambda size: latency + size)
-    assert best <= finish(ends) <= best + merging.SLACK * (latency + sum(sizes)) + 1e-6
+    ends = bucketing.optimal_ends(sizes, ready, lambda size: latency + size)
+    assert best <= finish(ends) <= best + bucketing.SLACK * (latency + sum(sizes)) + 1e-6
 
 
 @given(TENSORS)
@@ -46,13 +48,13 @@ def test_priorities_against_a_link_that_is_played_tick_by_tick(tensors):
         if waiting:
             left[waiting[-1]] -= 1
             done[waiting[-1]] = now
-    assert merging.prioritised_delay_s(ready, sizes, needed) == max(done[i] - needed[i] for i in done)
+    assert bucketing.prioritised_delay_s(ready, sizes, needed) == max(done[i] - needed[i] for i in done)
 
 
 @given(st.lists(st.integers(1, 2**26), min_size=1, max_size=12))
 def test_written_caps_give_back_their_buckets(sizes):
     caps = [float(cap) * 2**20 for cap in caps_text(sizes).split("/")]
-    assert merging.ends_under(sizes, caps) == list(range(1, len(sizes) + 1))
+    assert bucketing.ends_under(sizes, caps) == list(range(1, len(sizes) + 1))
 
 
 def replicas(model="gpt2", jitter=None, nodes=8, fabric="roce", **settings):

@@ -8,10 +8,10 @@ from statistics import mean
 import pytest
 
 from planner.cluster.load import load_cluster
-from planner.cost.collectives import collective_s
-from planner.cost.fabric import ecmp_share
-from planner.cost.fabric_traffic import link_loads
-from planner.cost.placement import send_span, span_of
+from planner.cost.network.collectives import collective_s
+from planner.cost.network.link_load import link_loads
+from planner.cost.network.span import send_span, span_of
+from planner.cost.network.tiers import ecmp_share
 
 SIZE = 2.0**36  # so large that latency does not count
 WIDTH, NIC = 4, 25e9  # devices in a node, and a NIC's bytes per second

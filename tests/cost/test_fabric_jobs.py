@@ -1,6 +1,6 @@
 import pytest
 
-from planner.cost.fabric_jobs import Pattern, Phase, Timing, slowdowns, staggered
+from planner.workflows.colocate.contention import Pattern, Phase, Timing, slowdowns, staggered
 
 
 def job(quiet_s, burst_s, demand=1.0, leaf=0):

@@ -1,7 +1,7 @@
 import pytest
 
 from planner.cluster.load import cluster_from, load_cluster
-from planner.cost.placement import send_span, span_of
+from planner.cost.network.span import send_span, span_of
 
 H100 = load_cluster("dgx-h100", nodes=4)
 

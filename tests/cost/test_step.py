@@ -5,7 +5,7 @@ import json
 import pytest
 
 import planner
-from planner.workflows.runs import run_of
+from planner.workflows.measurements.runs import run_of
 
 GIB = 2**30
 LLAMA_8B, LLAMA_70B = 8_030_261_248, 70_553_706_496

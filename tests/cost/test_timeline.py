@@ -5,8 +5,8 @@ from itertools import product
 
 import pytest
 
-from planner.cost.schedule import BACKWARD, FORWARD, Shape, moments, passes
-from planner.cost.timeline import played_passes, rank_ends_s
+from planner.cost.pipeline.schedules import BACKWARD, FORWARD, Shape, moments, passes
+from planner.cost.pipeline.timeline import played_passes, rank_ends_s
 
 
 def step_s(schedule, stages, rounds, micro_batches, forward=1.0, backward=2.0, deferrable=1.0):

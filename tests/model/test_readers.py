@@ -152,5 +152,5 @@ def test_a_damaged_profile_is_refused(damage, named, tmp_path):
 
 
 def test_reading_a_config_imports_no_torch():
-    code = "import sys, planner.workflows.profile as p; p.profile('t5-11b'); sys.exit('torch' in sys.modules)"
+    code = "import sys, planner.workflows.inputs.profile as p; p.profile('t5-11b'); sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

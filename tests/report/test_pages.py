@@ -7,10 +7,10 @@ import pytest
 
 import planner
 from planner.plan.store import save_plan
-from planner.report.charts import GRID, strip_path
-from planner.report.explain_page import explain_page, shown_ranks
-from planner.workflows.explain import explain
-from planner.workflows.replan import Replanner
+from planner.report.html.charts import GRID, strip_path
+from planner.report.html.explain_page import explain_page, shown_ranks
+from planner.workflows.explain.explain import explain
+from planner.workflows.planning.replan import Replanner
 
 HOSTILE = "</title><script>document.title='ran'</script><img src=x>"
 JOBS = {

@@ -9,10 +9,11 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from planner import load_plan
-from planner.cost.gradients import listed_buckets
-from planner.runtime import example, exchange, parallelize
-from planner.runtime.ranks import run_on_ranks
-from planner.workflows.estimate import step_of
+from planner.cost.data_parallel.gradient_sync import listed_buckets
+from planner.runtime import example, parallelize
+from planner.runtime.apply import ddp
+from planner.runtime.verify.launch import run_on_ranks
+from planner.workflows.planning.estimate import step_of
 
 pytestmark = pytest.mark.slow
 
@@ -41,7 +42,7 @@ def data(ranks):
 
 def hooked(path, device):
     """The third step's gradients as their distance from the exact ones, and DDP's buckets."""
-    exchange.POWERSGD_WARMUP_STEPS = 2
+    ddp.POWERSGD_WARMUP_STEPS = 2
     (inputs, targets), model = data(2), example(load_plan(path))[0]
     single = deepcopy(model)
     LOSS(single(inputs.flatten(0, 1)), targets.flatten(0, 1)).backward()

@@ -8,8 +8,8 @@ import torch
 
 from planner.model.config import FAMILIES, model_from_config
 from planner.model.load import builtin_models, load_model
-from planner.runtime import pretrained
-from planner.workflows.profile import figures_of, profile
+from planner.runtime import hf_module
+from planner.workflows.inputs.profile import figures_of, profile
 
 pytestmark = pytest.mark.slow
 
@@ -42,7 +42,7 @@ def shallow(family, layers=2):
 
 def built(config):
     with torch.device("meta"):
-        return pretrained.build(config)
+        return hf_module.build(config)
 
 
 def count(module):

@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from planner import PlannerError, load_plan
 from planner.runtime import example, parallelize
-from planner.runtime.ranks import run_on_ranks
+from planner.runtime.verify.launch import run_on_ranks
 
 STACK = """
 import torch

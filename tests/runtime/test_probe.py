@@ -5,10 +5,10 @@ import pytest
 
 from planner import PlannerError, load_cluster
 from planner.cluster.save import save_cluster
-from planner.cost.collectives import collective_s
-from planner.runtime.probe import Reading, Timings
-from planner.workflows.collective_runs import spread_span
-from planner.workflows.probe import described
+from planner.cost.network.collectives import collective_s
+from planner.runtime.verify.probe import Reading, Timings
+from planner.workflows.measurements.collective_runs import spread_span
+from planner.workflows.measurements.probe import described
 
 SIZES = tuple(4.0**power for power in range(6, 15))
 CPU = Reading("cpu", 16, 16, 1, 1, (0, 0), True, 0.3, 0.1, 1e10, [])

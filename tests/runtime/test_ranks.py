@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from planner.runtime.ranks import RankFailure, can_fork, run_on_ranks
+from planner.runtime.verify.launch import RankFailure, can_fork, run_on_ranks
 
 pytestmark = pytest.mark.skipif(not can_fork(), reason="a new process cannot import these tasks")
 

@@ -7,8 +7,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from planner import load_model
-from planner.runtime.subjects import FactoryFile
-from planner.workflows.profile import figures_of, profile
+from planner.runtime.user_module import FactoryFile
+from planner.workflows.inputs.profile import figures_of, profile
 
 TINY = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 WITH_IMAGES = {

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from planner.runtime import parallel, strategies
+from planner.runtime.apply import block, parallel
 
 slow = pytest.mark.slow
 
@@ -145,8 +145,8 @@ def test_a_wrong_gradient_fails(cli, plan_file, examples, monkeypatch):
 
 @slow
 def test_unpredicted_traffic_fails(cli, plan_file, examples, monkeypatch):
-    shard = strategies.shard
-    monkeypatch.setattr(strategies, "shard", lambda *args, is_root, **_: shard(*args, reshard=True, is_root=is_root))
+    shard = block.shard
+    monkeypatch.setattr(block, "shard", lambda *args, is_root, **_: shard(*args, reshard=True, is_root=is_root))
     result = cli("verify", plan_file(2, "zero=2", model=f"{examples}/mlp.py:build"), "--json").json
     assert not result["passed"]
     assert [each["op"] for each in result["trial"]["collectives"] if not each["passed"]] == ["all_gather"]
@@ -154,7 +154,7 @@ def test_unpredicted_traffic_fails(cli, plan_file, examples, monkeypatch):
 
 @slow
 def test_unpredicted_memory_fails(cli, plan_file, monkeypatch):
-    monkeypatch.setattr(strategies, "recompute", lambda *_: None)
+    monkeypatch.setattr(block, "recompute", lambda *_: None)
     run = cli("verify", plan_file(1, "recompute=full,micro_batch=4", max_position_embeddings=4096, hidden_size=4096))
     assert run.status == 1
     assert "Tensors take" in run.out
@@ -190,7 +190,7 @@ def test_what_cannot_be_verified_is_refused(cli, plan_file, flags, arguments, na
 
 @pytest.mark.slow
 def test_ranks_start_afresh_where_they_cannot_fork(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("planner.runtime.ranks.can_fork", lambda: False)
+    monkeypatch.setattr("planner.runtime.verify.launch.can_fork", lambda: False)
     job = ["gpt2", "--cluster", "2xh100-sxm", "--global-batch", 4, "--target", "pytorch", "--fix", "zero=3"]
     cli("estimate", *job, "-o", tmp_path / "plan.json")
     assert cli("verify", tmp_path / "plan.json", "--json").json["passed"]

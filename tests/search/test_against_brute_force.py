@@ -15,13 +15,13 @@ from planner.plan.job import Job
 from planner.plan.layout import Layout
 from planner.plan.lossy import LOSSY
 from planner.plan.split import implied_assignment
-from planner.search.search import Effort, Goal, Searcher, handicap
-from planner.search.surrogate import Surrogate
-from planner.search.tree import Tree
+from planner.search.bounds.tree import Tree
+from planner.search.branch_and_bound import Effort, Goal, Searcher, handicap
+from planner.search.partition.objective import Surrogate
 from planner.targets.registry import TARGETS
-from planner.workflows.estimate import priced
-from planner.workflows.inputs import Inputs
-from planner.workflows.plans import pricing_for
+from planner.workflows.inputs.resolve import Inputs
+from planner.workflows.planning.estimate import priced
+from planner.workflows.planning.to_plan import pricing_for
 
 EXACT = Effort(gap=0, candidates=10**9, priced=10**9, solves=10**9, worth_solving=0, solver_s=60)
 FAMILIES = (

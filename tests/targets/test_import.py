@@ -7,7 +7,7 @@ import pytest
 
 from planner.errors import PlannerError
 from planner.plan.rules import idle_keys
-from planner.workflows.imported import estimate_from, price_job
+from planner.workflows.existing_job.price import estimate_from, price_job
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "trainers"
 SCRIPT = (EXAMPLES / "megatron_llama.sh").read_text()

@@ -23,8 +23,8 @@ from planner.plan.job import Job
 from planner.plan.layout import Layout
 from planner.plan.lossy import usual_period
 from planner.plan.split import implied_assignment, split_text
-from planner.targets import nccl
-from planner.targets.exporters import launch_files
+from planner.targets.launch import nccl_env
+from planner.targets.launch.build import launch_files
 from planner.targets.registry import TARGETS, assignment_objections, objections
 from planner.targets.target import Case
 
@@ -136,7 +136,7 @@ def seeded_cases(name, count):
                 continue
             job = Job(**keys, global_batch=layout.dp * layout.micro_batch * rng.choice((2, 4, 6, 8)))
             case = Case(model, cluster_of(rng.choice(("dgx-h100", "dgx-b200")), layout.devices), job, layout)
-            if objections(target, case) or nccl.objections(case):
+            if objections(target, case) or nccl_env.objections(case):
                 continue
             if not assignment_objections(target, case, assignment := implied_assignment(model, layout)):
                 found += 1

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from planner.cluster.load import load_cluster
-from planner.workflows.runs import run_of
+from planner.workflows.measurements.runs import run_of
 
 MEASUREMENTS = Path(__file__).parents[2] / "examples" / "measurements"
 HEADER = "model,nodes,seq_len,global_batch,tp,pp,step_time_s\n"

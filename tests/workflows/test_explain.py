@@ -6,11 +6,11 @@ import pytest
 
 import planner
 from planner.plan.store import save_plan
-from planner.workflows.activity import activity_of
-from planner.workflows.estimate import step_of
-from planner.workflows.inputs import gather_inputs, with_settings
-from planner.workflows.links import links_of
-from planner.workflows.what_if import doublings
+from planner.workflows.explain.link_usage import links_of
+from planner.workflows.explain.timeline import activity_of
+from planner.workflows.explain.what_if import doublings
+from planner.workflows.inputs.resolve import gather_inputs, with_settings
+from planner.workflows.planning.estimate import step_of
 
 JOB = {"nodes": 2, "global_batch": 64, "target": "deepspeed"}
 

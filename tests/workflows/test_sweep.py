@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from planner.workflows import workers
-from planner.workflows.replan import Replanner
-from planner.workflows.sweep import days_of
+from planner import pool
+from planner.workflows.planning.replan import Replanner
+from planner.workflows.sweep.sweep import days_of
 
 JOB = ("gpt2", "--cluster", "dgx-h100", "--global-batch", 64, "--target", "deepspeed", "--fix", "pp=1,tp=1")
 FIGURES = ("trainer", "layout", "prediction", "budget")
@@ -18,7 +18,7 @@ FIGURES = ("trainer", "layout", "prediction", "budget")
 
 @pytest.mark.parametrize("cores", [1, 2])
 def test_each_point_is_what_recommend_gives(cli, monkeypatch, cores):
-    monkeypatch.setattr(workers, "usable_cores", lambda: cores)
+    monkeypatch.setattr(pool, "usable_cores", lambda: cores)
     job = ("gpt2", *JOB[1:3], *JOB[5:], "--tokens", "10B")  # the batch is a default, which follows the devices
     points = cli("sweep", *job, "--over", "seq-len=512,1k", "--over", "devices=4,24", "--json").json["points"]
     assert [tuple(point["at"].values()) for point in points] == [(512, 4), (512, 24), (1024, 4), (1024, 24)]
@@ -39,7 +39,7 @@ def test_each_point_is_what_recommend_gives(cli, monkeypatch, cores):
     ],
 )
 def test_shared_prices_change_no_plan(cli, monkeypatch, model, over):
-    monkeypatch.setattr(workers, "usable_cores", lambda: 1)
+    monkeypatch.setattr(pool, "usable_cores", lambda: 1)
     job = (model, "--cluster", "dgx-h100", "--set", "cluster.nodes=2")
     for point in cli("sweep", *job, "--over", over, "--json").json["points"]:
         plan = cli("recommend", *job, *(f"--set={key}={value}" for key, value in point["at"].items()), "--json").json
@@ -142,7 +142,7 @@ ELEVEN = ",".join(map(str, range(1, 12)))
     ],
 )
 def test_bad_input_is_refused_before_any_search(cli, monkeypatch, flags, words):
-    monkeypatch.setattr("planner.workflows.sweep.run_all", None)
+    monkeypatch.setattr("planner.workflows.sweep.sweep.run_all", None)
     run = cli("sweep", *JOB, *flags)
     assert run.status == 2
     assert words in run.err
@@ -178,7 +178,7 @@ def running(pid):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux" or workers.usable_cores() < 2, reason="reads its workers from /proc")
+@pytest.mark.skipif(sys.platform != "linux" or pool.usable_cores() < 2, reason="reads its workers from /proc")
 @pytest.mark.parametrize(("send", "number", "status"), [(os.killpg, signal.SIGINT, 130), (os.kill, signal.SIGKILL, -9)])
 def test_a_stopped_sweep_leaves_no_worker_and_no_changed_file(tmp_path, send, number, status):
     (output := tmp_path / "sweep.csv").write_text("before")

@@ -1,9 +1,9 @@
 import pytest
 
 from planner.targets.registry import target_named
-from planner.workflows.estimate import estimate_plan, step_of
-from planner.workflows.inputs import gather_inputs
-from planner.workflows.unused import unused_gains, unused_notes
+from planner.workflows.inputs.resolve import gather_inputs
+from planner.workflows.planning.estimate import estimate_plan, step_of
+from planner.workflows.planning.network_hints import unused_gains, unused_notes
 
 
 def step(target, fix, nodes=8, **settings):

@@ -1,0 +1,1 @@
+"""What the replicas exchange: sharded state, gradients, and their buckets and compression."""

@@ -1,0 +1,1 @@
+"""What a device holds: model state, overhead, and the peak of a step."""

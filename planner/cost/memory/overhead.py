@@ -1,0 +1,77 @@
+"""What a device holds beside the layers' own tensors, and so how much is left for them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from planner.cost.data_parallel.gradient_sync import bucket_elements
+from planner.cost.memory.model_state import gradient_bytes
+from planner.cost.network.nccl_links import PCIE
+from planner.cost.network.process_groups import Group, Site
+from planner.cost.pricing import Pricing
+from planner.plan.layout import Layout
+
+GIB = 2**30
+TP_OVERLAP_BUFFERS = 8  # Transformer Engine registers one gathered activation for each collective that it overlaps
+DEEPEP_BUFFER_BYTES = 1.0 * GIB  # the order of its NVLink and RDMA buffers at the default configuration
+PCIE_CHANNELS = 4 / 24  # NCCL opens so many fewer channels to a peer over PCIe than over NVLink
+HOST_USABLE = 0.9  # share of a host's RAM that offloaded tensors may take, beside the system and the data loaders
+
+
+class Overhead(NamedTuple):
+    bucket_bytes: float  # tensors
+    slack_bytes: float  # in the allocator, whatever it holds
+    outside_bytes: float  # the context and the communicators' buffers
+
+    @property
+    def total_bytes(self) -> float:
+        return self.bucket_bytes + self.slack_bytes + self.outside_bytes
+
+
+def overhead_of(pricing: Pricing, site: Site, layout: Layout) -> Overhead:
+    constants, software = pricing.constants, pricing.software
+    buckets = 0.0
+    if software.bucket_copies and layout.replicas > 1:
+        copies = software.bucket_copies if layout.overlap_grads else 1
+        trained = sum(n * sum(c.trained for c in pricing.parameters(u, layout)) for u, n in pricing.unit_counts.items())
+        elements = min(bucket_elements(pricing, layout), trained / layout.pp)
+        buckets = copies * elements * gradient_bytes(software, pricing.job, layout)
+    outside = (constants.context_gib + pricing.cluster.calibration.memory_offset_gib) * GIB
+    outside += sum(communicator_bytes(pricing, group) for group in (*site.groups, pricing.placement.sends(layout)[0]))
+    outside += DEEPEP_BUFFER_BYTES * (layout.dispatcher == "deepep")
+    if layout.overlap_tp and software.transformer_engine:
+        outside += TP_OVERLAP_BUFFERS * _gathered_bytes(pricing, layout)
+    slack = constants.slack_gib * GIB
+    if layout.sequence_parallel and not software.reuses_gathers:  # freed only when the device catches up with the host
+        slack += constants.lingering * pricing.model.blocks / layout.pp * _gathered_bytes(pricing, layout)
+    return Overhead(buckets, slack, max(0, outside))
+
+
+def communicator_bytes(pricing: Pricing, group: Group) -> float:
+    share = PCIE_CHANNELS if group.span.intra in PCIE else 1
+    return group.buffer_bytes + share * pricing.constants.communicator_gib * GIB if group.ranks > 1 else 0
+
+
+def _gathered_bytes(pricing: Pricing, layout: Layout) -> float:
+    widest = max(unit.body.output.at(pricing.seq_len) for unit in pricing.unit_counts if unit.role == "block")
+    return layout.tp * pricing.cut_bytes(widest, layout)
+
+
+def capacity_bytes(pricing: Pricing, layout: Layout, stage: int) -> float:
+    return pricing.placement.smallest_memory(layout, stage)[0] * GIB
+
+
+def swelling(pricing: Pricing) -> float:
+    """Reserved over allocated, for tensors that come and go during a step and so fragment the allocator."""
+    return 1 + pricing.constants.slack
+
+
+def state_swelling(pricing: Pricing) -> float:
+    """The same for tensors that stay."""
+    return 1 + pricing.constants.state_slack
+
+
+def host_room_bytes(pricing: Pricing, layout: Layout, stage: int) -> float:
+    """One rank's share of its host."""
+    host_gib = pricing.placement.smallest_memory(layout, stage)[1]
+    return host_gib * GIB * HOST_USABLE / pricing.cluster.devices_per_node

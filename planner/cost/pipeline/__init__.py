@@ -1,0 +1,1 @@
+"""Pipeline schedules, stages and the timeline that plays them."""

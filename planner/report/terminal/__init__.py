@@ -1,0 +1,1 @@
+"""The terminal views, one for each command."""

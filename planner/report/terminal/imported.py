@@ -1,0 +1,84 @@
+"""A user's own job beside the recommended plan."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from planner.plan.describe import layout_text
+from planner.plan.document import Change, Imported, Plan
+from planner.report import text
+from planner.report.terminal.plan import memory_text, show_plan
+
+NOTICEABLE = 1.01  # a smaller gain is no reason to touch a running job
+
+
+def show_imported(plan: Plan, output: Path | None, arguments: Sequence[str]) -> None:
+    assert plan.imported
+    imported = plan.imported
+    verdict = _verdict(plan, imported)
+    if verdict:
+        text.paragraph(verdict, bold=True)
+        text.line()
+    show_plan(plan)
+    for label, names in (("Could not be resolved", imported.unresolved), ("Not priced", imported.unused)):
+        if names:
+            text.paragraph(f"{label}: {', '.join(names)}.", "Note: ")
+    if not (best := imported.recommended) or not _is_worth_it(plan, imported):
+        return
+    if shortcut := imported.shortcut:
+        text.heading(f"{shortcut.speedup:.2f}× faster with just")
+        _show_changes(shortcut.changes)
+    text.heading(f"Recommended, with {best.trainer}")
+    text.paragraph(layout_text(best.layout), "  Layout  ")
+    text.paragraph(f"{text.seconds(best.prediction.step_time_s)}; MFU {best.prediction.mfu:.1%}", "  Step    ")
+    text.paragraph(memory_text(best.prediction), "  Memory  ")
+    if (imported.speedup or 0) >= NOTICEABLE:
+        text.paragraph(f"your job spends more on {best.why}", "  Why     ")
+    text.line()
+    _show_changes(imported.changes)
+    text.line()
+    text.line(f"Next: {_next_command(best.trainer, output, arguments)}")
+
+
+def _is_worth_it(plan: Plan, imported: Imported) -> bool:
+    return bool(imported.changes) and ((imported.speedup or 0) >= NOTICEABLE or not plan.prediction.fits)
+
+
+def _verdict(plan: Plan, imported: Imported) -> str:
+    if imported.speedup is None:
+        return ""
+    count = len(imported.changes)
+    changes = f"the {count} changes below" if count > 1 else "the change below"
+    if not plan.prediction.fits:
+        return f"Your job is predicted to run out of memory. It fits with {changes}."
+    if _is_worth_it(plan, imported):
+        few = imported.shortcut
+        shorter = f", or {few.speedup:.2f}× with just {len(few.changes)}" if few else ""
+        return f"Your job would be {imported.speedup:.2f}× faster with {changes}{shorter}."
+    return "Your job is as fast as the recommended plan."
+
+
+def _show_changes(changes: Sequence[Change]) -> None:
+    for change in changes:
+        text.line(f"  {_change_text(change)}")
+
+
+def _change_text(change: Change) -> str:
+    if change.recommended is None:
+        return f"remove  {change.setting} {change.yours}".rstrip()
+    if change.yours is None:
+        return f"add     {change.setting} {change.recommended}".rstrip()
+    return f"change  {change.setting} {change.recommended}  (now {change.yours})"
+
+
+def _next_command(trainer: str, output: Path | None, arguments: Sequence[str]) -> str:
+    def free(stem: str) -> str:
+        names = (f"{stem}{f'-{number}' if number > 1 else ''}.json" for number in range(1, 10_000))
+        return next((name for name in names if not Path(name).exists()), f"{stem}.json")
+
+    now, best = str(output or free("current")), free("recommended")
+    commands = [] if output else [[*arguments, "-o", now]]
+    commands += [["recommend", now, "--target", trainer, "-o", best], ["export", best]]
+    return " && ".join(shlex.join(["planner", *words]) for words in commands)

@@ -1,0 +1,174 @@
+"""A plan on one screen, answer first."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
+from pathlib import Path
+
+from planner.plan.describe import CAUSE_NAMES, layout_text
+from planner.plan.document import Alternative, PlacedLayer, Plan, Prediction
+from planner.report import text
+from planner.report.terminal.budget import budget_text
+from planner.report.terminal.lossy import lossy_text
+
+COLLECTIVE_COLUMNS = ("traffic", "collective", "algorithm", "link", "ranks", "per step", "busy")
+
+
+def show_plan(plan: Plan) -> None:
+    for advice in plan.advice:
+        text.paragraph(advice.text, "Advice: ", bold=True)
+    prediction = plan.prediction
+    text.paragraph(title_text(plan), bold=True)
+    field("Layout", layout_text(plan.layout))
+    field("LOSSY", lossy_text(plan))
+    field("Stages", stages_text(plan))
+    field("Step", step_text(prediction))
+    field("Memory", memory_text(prediction))
+    shares = {CAUSE_NAMES[cause]: time_s / prediction.step_time_s for cause, time_s in prediction.time_s.items()}
+    field("Time", ", ".join(f"{name} {share:.1%}" for name, share in shares.items() if share >= 0.001))
+    field("Job", job_text(plan))
+    field("Run", budget_text(plan.budget))
+    field("Search", search_text(plan))
+    _show_collectives(plan)
+    show_alternatives(plan.alternatives, prediction)
+    notes = [*plan.notes, *caveat_notes(prediction)]
+    if notes:
+        text.line()
+    for note in notes:
+        text.paragraph(note, "Note: ")
+
+
+def show_next(plan: Plan, output: Path | None, arguments: Sequence[str]) -> None:
+    """A command that works as printed."""
+    text.line()
+    if output:
+        verb = "export" if plan.prediction.fits else "explain"
+        text.line(f"Saved. Next: {shlex.join(['planner', verb, str(output)])}")
+        return
+    names = (f"plan{f'-{number}' if number > 1 else ''}.json" for number in range(1, 10_000))
+    name = next((name for name in names if not Path(name).exists()), "plan.json")
+    save = shlex.join(["planner", *arguments, "-o", name])
+    text.line(f"Next: {save} && planner {'export' if plan.prediction.fits else 'explain'} {name}")
+
+
+def field(name: str, value: str) -> None:
+    if value:
+        text.paragraph(value, f"  {name:<8}")
+
+
+def title_text(plan: Plan) -> str:
+    cluster = plan.cluster
+    devices = " and ".join(device.name for device in cluster.device_kinds)
+    nodes = text.counted(cluster.nodes, "node")
+    return f"{plan.model.name} on {cluster.devices:,} × {devices} ({nodes}), with {plan.trainer}"
+
+
+def job_text(plan: Plan) -> str:
+    job = plan.job
+    sequences = (
+        f"{job.global_batch:,} sequences of {job.seq_len:,} tokens" if job.seq_len else f"{job.global_batch:,} samples"
+    )
+    assumed = ", ".join(key.removeprefix("job.") for key in plan.assumed)
+    tuning = f", {job.adapter} of rank {job.adapter_rank}" if job.adapter != "none" else ""
+    described = f"{sequences}, {job.precision}, {job.optimizer}{tuning}, memory margin {job.memory_margin:.0%}"
+    return described + (f" (assumed: {assumed})" if assumed else "")
+
+
+def step_text(prediction: Prediction) -> str:
+    low_s, high_s = prediction.step_time_range_s
+    speed = f"{text.seconds(prediction.step_time_s)} (likely {text.seconds(low_s)} to {text.seconds(high_s)})"
+    return f"{speed}; {throughput_text(prediction)}; MFU {prediction.mfu:.1%}"
+
+
+def caveat_notes(prediction: Prediction) -> list[str]:
+    caveats = "; ".join(prediction.caveats)
+    return [f"Not validated against measurements, so the range is wider: {caveats}."] if caveats else []
+
+
+def throughput_text(prediction: Prediction) -> str:
+    if prediction.tokens_per_s:
+        return f"{text.figure(prediction.tokens_per_s)} tokens/s"
+    return f"{text.figure(prediction.samples_per_s)} samples/s"
+
+
+def memory_text(prediction: Prediction) -> str:
+    peak, headroom = prediction.peak_memory_gib, prediction.headroom_gib
+    verdict = f"{headroom:.1f} GiB free" if headroom >= 0 else f"DOES NOT FIT, by {-headroom:.1f} GiB"
+    host = f"; {prediction.host_memory_gib:,.0f} GiB on each host" if prediction.host_memory_gib else ""
+    host += ", which DOES NOT FIT" if headroom >= 0 and not prediction.fits else ""
+    return f"{peak:.1f} of {peak + headroom:.1f} GiB at the peak, {verdict}{host}"
+
+
+def stages_text(plan: Plan) -> str:
+    """Blocks per pipeline rank, and the strategies if they vary."""
+    blocks = [[layer for layer in stage.layers if layer.role == "block"] for stage in plan.stages]
+    parts = [f"blocks {_runs(map(len, blocks))}"] if len(blocks) > 1 else []
+    kinds: dict[str, Callable[[PlacedLayer], bool]] = {
+        "fully recomputed": lambda layer: layer.recompute == "full",
+        "selectively recomputed": lambda layer: layer.recompute == "selective",
+        "resharded": lambda layer: layer.reshard,
+        "offloaded": lambda layer: layer.offload,
+    }
+    for name, applies in kinds.items():
+        if len({applies(layer) for stage in blocks for layer in stage}) > 1:
+            parts.append(f"{name} {_runs(sum(map(applies, stage)) for stage in blocks)}")
+    return "; ".join(parts)
+
+
+def _runs(counts: Iterable[int]) -> str:
+    """`7, 8 ×14, 7`."""
+    runs = [(count, len(list(run))) for count, run in groupby(counts)]
+    return ", ".join(
+        f"{count} (×{length})" if length > 2 else ", ".join([str(count)] * length) for count, length in runs
+    )
+
+
+def search_text(plan: Plan) -> str:
+    if not (search := plan.search):
+        return ""
+    parts = [f"{search.status} within {search.gap:.1%} over {search.candidates:,} layouts"]
+    baselines = {
+        "the best uniform layout": search.best_uniform_step_time_s,
+        "planning the network apart": search.separate_step_time_s,
+    }
+    for name, time_s in baselines.items():
+        if time_s and (gain := time_s / plan.prediction.step_time_s - 1) >= 0.001:
+            parts.append(f"{gain:.1%} faster than {name}")
+    if search.best_uniform_step_time_s is None:
+        parts.append("no uniform layout fits")
+    return "; ".join(parts)
+
+
+def collective_rows(plan: Plan) -> list[list[str]]:
+    return [
+        [
+            each.traffic,
+            each.op,
+            each.algorithm + " (forced)" * each.forced,
+            each.link,
+            f"{each.ranks:,}",
+            f"{text.figure(each.calls)} × {text.size(each.bytes)}",
+            text.seconds(each.time_s),
+        ]
+        for each in plan.collectives
+    ]
+
+
+def _show_collectives(plan: Plan) -> None:
+    if not plan.collectives:
+        return
+    text.line()
+    text.table(COLLECTIVE_COLUMNS, collective_rows(plan), right=(4, 5, 6))
+
+
+def show_alternatives(alternatives: Sequence[Alternative], best: Prediction) -> None:
+    if not alternatives:
+        return
+    text.heading("Runners-up")
+    for each in alternatives:
+        slower = each.prediction.step_time_s / best.step_time_s - 1
+        label = "Roomier fallback, " if each.kind == "fallback" else ""
+        described = f"{label}{each.trainer}, {layout_text(each.layout, brief=True)}: {each.why}"
+        text.paragraph(described, f"  {slower:>+7.1%} {each.prediction.peak_memory_gib:>5.1f} GiB  ")

@@ -1,0 +1,1 @@
+"""`parallelize`: applying a plan to a module."""

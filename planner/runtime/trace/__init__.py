@@ -1,0 +1,1 @@
+"""From a PyTorch module to its layer graph."""

@@ -1,0 +1,1 @@
+"""Running a plan on real or fake ranks, and probing a cluster."""

@@ -1,0 +1,267 @@
+"""Best-first search over one trainer's tree, with the ILP at the leaves and the cost model as the judge."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from enum import Enum
+from functools import partial
+from heapq import heappop, heappush
+from itertools import count
+from math import inf
+from typing import NamedTuple
+
+from planner.cost.pricing import Pricing
+from planner.cost.step import Step, price
+from planner.plan.layout import DEFAULT_RANK_ORDER
+from planner.search.bounds.tree import Known, Node, Tree
+from planner.search.partition.ilp import Solution
+from planner.search.partition.problem import Candidate
+from planner.search.space.layouts import Draft, Keys, Space
+from planner.targets.target import Target
+
+SIMPLER = 0.001  # of the step: what each further technique must gain to be worth its trouble
+PIPELINE_TECHNIQUES = 5  # a pipeline counts as so many: it ties checkpoints and batch sizes to its stages
+OFFLOAD_TECHNIQUES = 10  # offload counts as so many, since no measured run has it
+SURROGATE_ERROR = 0.01  # a solution is priced if it could win when the surrogate is this much too high
+HURRY = 0.03  # by this share leaves jump the queue once the budget is spent, so that the search ends with a result
+MESH_SHARE = 0.25  # of the budget of leaves, the most that goes to one mesh once it has a plan
+MESH_KEYS = ("dp", "tp", "pp", "cp", "ep")
+
+
+class Effort(NamedTuple):
+    """Limits in work and never in time, so that the result is the same on every machine."""
+
+    gap: float  # a layout that cannot gain this share is not pursued
+    candidates: int  # leaves that get a bound of their own
+    priced: int
+    solves: int
+    worth_solving: float  # the share by which the greedy split must miss its bound
+    solver_s: float  # for each, in CP-SAT's deterministic seconds
+
+
+THOROUGH = Effort(gap=0.004, candidates=400, priced=30, solves=6, worth_solving=0.003, solver_s=0.03)
+FAIR = Effort(gap=0.004, candidates=150, priced=15, solves=2, worth_solving=0.005, solver_s=0.025)  # for the baselines
+ROUGH = Effort(gap=0.03, candidates=50, priced=6, solves=1, worth_solving=0.06, solver_s=0.02)  # for the runners-up
+ANY_FIT = Effort(gap=0.5, candidates=0, priced=0, solves=0, worth_solving=0.9, solver_s=0.05)
+HOPELESS = 3000  # leaves after which a search that has found nothing gives up
+HOPELESS_SOLVES = 60
+
+
+@dataclass(frozen=True)
+class Goal:
+    margin: float
+    effort: Effort = THOROUGH
+    ceiling_s: float = inf  # nothing slower is wanted
+    uniform: bool = False
+    skip: frozenset[tuple[int, ...]] = frozenset()  # meshes
+    meshes: int = 1  # wanted, each with its best layout
+    start: Step | None = None  # from an earlier search
+
+
+Kind = Enum("Kind", "NODE CANDIDATE SOLUTION")  # of what waits to be opened, solved or priced
+
+
+class Outcome(NamedTuple):
+    steps: list[Step]  # the best of each mesh that was priced, the fastest first
+    surrogate_s: float  # the least that was found
+    own_s: float  # the surrogate of the fastest step, or its price if that is less
+    bound_s: float  # on the least that there is, with its handicap
+    bounded: int
+    solved: int
+
+    @property
+    def best(self) -> Step | None:
+        return self.steps[0] if self.steps else None
+
+    @property
+    def gap(self) -> float:
+        if not self.steps:
+            return 0
+        return max(0, 1 - self.bound_s / (self.own_s * handicap(vars(self.steps[0].layout))))
+
+
+class Searcher:
+    """One trainer's space for one job. Its searches share what they work out."""
+
+    def __init__(self, pricing: Pricing, target: Target, fix: Keys | None = None, *, wide: bool = False) -> None:
+        self.pricing, self.target = pricing, target
+        self.space = Space(pricing, target, dict(pricing.job.fix) if fix is None else fix, wide=wide)
+        self.known = Known(self.space)
+        self._children: dict[object, list[Node]] = {}
+
+    def search(self, goal: Goal, visit: Callable[[Step], None] | None = None) -> Outcome:
+        """`visit` sees every layout that is priced."""
+        return _Search(self, goal, visit).run()
+
+    def roots(self, goal: Goal) -> list[Node]:
+        tree = Tree(self.known, goal.margin, uniform=goal.uniform)
+        return self.known.once(("roots", goal.margin, goal.uniform), lambda: list(tree.roots()))
+
+    def below(self, node: Node) -> list[Node]:
+        assert node.children
+        if (children := self._children.get(node.children)) is None:
+            children = self._children[node.children] = list(node.children())
+        return children
+
+    def candidate(self, draft: Draft, goal: Goal) -> Candidate:
+        key = ("candidate", goal.margin, goal.uniform, *sorted(draft.keys.items()))
+        return self.known.once(
+            key, lambda: Candidate(self.space, self.known.chain, draft, goal.margin, uniform=goal.uniform)
+        )
+
+
+def mesh_of(keys: Keys) -> tuple[int, ...]:
+    return tuple(keys[key] for key in MESH_KEYS)
+
+
+def score_s(step: Step) -> float:
+    return step.time_s * handicap(vars(step.layout))
+
+
+def handicap(keys: Keys) -> float:
+    """Breaks near ties in favour of the simpler layout."""
+    if "zero" not in keys:
+        return 1
+    replicas, techniques = keys["dp"] * keys["cp"], (keys["tp"] > 1) + (keys["cp"] > 1)
+    techniques += PIPELINE_TECHNIQUES * (keys["pp"] > 1)
+    techniques += (keys["zero"] > (replicas > 1)) + OFFLOAD_TECHNIQUES * (keys["offload"] != "none")
+    if "shard_size" in keys:
+        techniques += (keys["rank_order"] != DEFAULT_RANK_ORDER) + (keys.get("virtual_stages", 1) > 1)
+        techniques += (keys["zero"] > 0 and keys["shard_size"] < replicas) + (keys["dispatcher"] == "deepep")
+    return float(1 + SIMPLER * techniques)
+
+
+class _Waiting(NamedTuple):
+    priority: float
+    order: int  # of arrival, which breaks ties
+    bound_s: float
+    draft: Draft
+    action: Callable[[], None]
+    kind: Kind
+
+
+class _Kept(NamedTuple):
+    score_s: float
+    step: Step
+    own_s: float  # its surrogate, or its price if that is less
+
+
+class _Search:
+    def __init__(self, searcher: Searcher, goal: Goal, visit: Callable[[Step], None] | None) -> None:
+        self.searcher, self.goal, self.effort, self.visit = searcher, goal, goal.effort, visit
+        self.heap: list[_Waiting] = []
+        self.order = count()
+        self.per_mesh: Counter[tuple[int, ...]] = Counter()
+        self.best: dict[tuple[int, ...], _Kept] = {}
+        self.cutoff_s = goal.ceiling_s
+        self.surrogate_s = self.bound_s = inf
+        self.bounded = self.candidates = self.priced = self.solved = 0
+
+    def run(self) -> Outcome:
+        if start := self.goal.start:
+            self._keep(start, inf)
+        self._push_nodes(self.searcher.roots(self.goal), 0)
+        while self.heap:
+            _, _, bound_s, draft, action, kind = heappop(self.heap)
+            if self._is_tired(kind) or bound_s * (1 - SURROGATE_ERROR * (kind is Kind.SOLUTION)) >= self._wanted_s(
+                draft.keys
+            ):
+                self._leave(bound_s, draft)
+            else:
+                action()
+        kept = sorted(self.best.values(), key=lambda each: each.score_s)
+        steps, own_s = [each.step for each in kept], kept[0].own_s if kept else inf
+        return Outcome(steps, self.surrogate_s, own_s, self.bound_s, self.bounded, self.solved)
+
+    def _leave(self, bound_s: float, draft: Draft) -> None:
+        """Notes the least that what is left unexplored could score."""
+        self.bound_s = min(self.bound_s, bound_s * handicap(draft.keys))
+
+    def _is_tired(self, kind: Kind) -> bool:
+        effort, found = self.effort, len(self.best) >= self.goal.meshes
+        if found and self.priced >= effort.priced + self.goal.meshes - 1:
+            return True
+        budget = effort.candidates * (1 if found else 3) if self._may_stop else HOPELESS
+        return kind is Kind.NODE and self.candidates >= budget
+
+    @property
+    def _may_stop(self) -> bool:
+        """Only a search that has nothing to show, and nothing to beat, goes on past its budget."""
+        return bool(self.best) or self.goal.ceiling_s < inf
+
+    def _wanted_s(self, keys: Keys) -> float:
+        """What a layout with these keys must beat."""
+        if "ep" not in keys:
+            return self.cutoff_s
+        if (mesh := mesh_of(keys)) in self.goal.skip:
+            return -inf
+        own_s = self.best[mesh].score_s * (1 - self.effort.gap) if mesh in self.best else inf
+        return min(self.cutoff_s, own_s) / handicap(keys)
+
+    def _push(self, bound_s: float, draft: Draft, action: Callable[[], None], kind: Kind) -> None:
+        """Leaves go ahead of the tree by the gap, and by more as the budget runs out: an early result prunes."""
+        if bound_s >= self.cutoff_s and kind is not Kind.SOLUTION:
+            self._leave(bound_s, draft)
+            return
+        priority = bound_s * handicap(draft.keys)
+        if kind is not Kind.NODE:
+            priority *= 1 - self.effort.gap - HURRY * min(1, self.candidates / max(1, self.effort.candidates))
+        heappush(self.heap, _Waiting(priority, next(self.order), bound_s, draft, action, kind))
+
+    def _push_nodes(self, nodes: Iterable[Node], least_s: float) -> None:
+        for node in nodes:
+            self.bounded += 1
+            if (bound_s := max(least_s, node.bound_s)) < inf:
+                self._push(bound_s, node.draft, partial(self._open, node, bound_s), Kind.NODE)
+
+    def _open(self, node: Node, bound_s: float) -> None:
+        if node.children:
+            self._push_nodes(self.searcher.below(node), bound_s)
+            return
+        mesh = mesh_of(node.draft.keys)
+        self.per_mesh[mesh] += 1
+        if mesh in self.best and self.per_mesh[mesh] > MESH_SHARE * self.effort.candidates:
+            self._leave(bound_s, node.draft)
+            return
+        candidate = self.searcher.candidate(node.draft, self.goal)
+        self.candidates += bool(candidate.options) or not self.best
+        if candidate.bound_s < inf:
+            self._push(candidate.bound_s, node.draft, partial(self._try, candidate, node.draft), Kind.CANDIDATE)
+
+    def _try(self, candidate: Candidate, draft: Draft) -> None:
+        wanted_s, effort = self._wanted_s(draft.keys), self.effort
+        found, bound_s = [candidate.quick(wanted_s)], candidate.bound_s
+        quick_s = found[0].step_s if found[0] else inf
+        solves = effort.solves if self._may_stop or self.surrogate_s < inf or found[0] else HOPELESS_SOLVES
+        if candidate.settled:
+            bound_s = min(quick_s, wanted_s)
+        elif bound_s < quick_s * (1 - effort.worth_solving) and self.solved < solves:
+            self.solved += 1
+            solved, proved_s = candidate.solve(wanted_s, effort.gap / 4, effort.solver_s, found[0])
+            bound_s = max(bound_s, proved_s)
+            if solved and solved.step_s < quick_s * (1 - min(SIMPLER, effort.gap)):
+                found.append(candidate.evened(solved))
+        self._leave(bound_s, draft)
+        for solution in filter(None, found):
+            self.surrogate_s = min(self.surrogate_s, solution.step_s)
+            self._push(solution.step_s, draft, partial(self._price, candidate, solution), Kind.SOLUTION)
+
+    def _price(self, candidate: Candidate, solution: Solution) -> None:
+        solution = candidate.evened(solution) if solution.ragged else solution
+        step = price(self.searcher.pricing, candidate.assignment(solution))
+        self.priced += 1
+        if self.visit:
+            self.visit(step)
+        self._keep(step, solution.step_s)
+
+    def _keep(self, step: Step, surrogate_s: float) -> None:
+        goal, mesh = self.goal, mesh_of(vars(step.layout))
+        new, old = _Kept(score_s(step), step, min(surrogate_s, step.time_s)), self.best.get(mesh)
+        if not step.fits(goal.margin) or step.time_s >= goal.ceiling_s or (old and new.score_s >= old.score_s):
+            return
+        self.best[mesh] = new
+        if len(self.best) >= goal.meshes:
+            last_s = sorted(each.score_s for each in self.best.values())[goal.meshes - 1]
+            self.cutoff_s = min(self.cutoff_s, last_s * (1 - self.effort.gap))

@@ -1,0 +1,1 @@
+"""One layout's stage boundaries and layer strategies: a greedy solution, then the ILP."""

@@ -1,0 +1,1 @@
+"""The layouts, layer strategies and collective settings that a trainer allows."""

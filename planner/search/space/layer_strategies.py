@@ -1,0 +1,62 @@
+"""The ways in which a trainer lets the layers of a layout choose their strategies."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import product
+from typing import Any, NamedTuple
+
+from planner.plan.keys import choices
+from planner.plan.layout import Strategy
+from planner.search.space.layouts import Draft, Keys, Space
+
+
+class Scheme(NamedTuple):
+    """The `first` so many blocks of a chunk take `leading`, and each other block any one of `options`."""
+
+    options: tuple[Strategy, ...]
+    leading: Strategy | None = None
+    first: int = 0
+    key: str = ""  # of the layout, that holds the count
+
+    def at(self, place: int) -> tuple[Strategy, ...]:
+        return (self.leading,) if self.leading and place < self.first else self.options
+
+
+def reshards(space: Space, keys: Keys) -> tuple[bool, ...]:
+    """A trainer that takes the choice per layer covers zero 2 within zero 3."""
+    free = space.target.per_layer == "free" and keys["pp"] == 1 and 2 in space.named("zero")
+    return (False, True) if keys["zero"] == 3 and free else (keys["zero"] == 3,)
+
+
+def schemes_of(space: Space, draft: Draft, *, uniform: bool) -> Iterator[Scheme]:
+    """A scheme with `leading` and no `first` stands for every count."""
+    keys, target = draft.keys, space.target
+    pins, counts = choices(space.fix, "recompute"), choices(space.fix, "recompute_layers")
+    named: list[Any] = [] if counts and 0 not in counts else space.named("recompute")
+    mixes = target.per_layer != "none" and (pins is None or "mixed" in pins) and counts != [0]
+    resharding = reshards(space, keys)
+
+    def legal(recompute: str, recompute_layers: int = 0, offload_layers: int = 0) -> bool:
+        decisions = {"recompute": recompute, "recompute_layers": recompute_layers, "offload_layers": offload_layers}
+        return space.decided(draft, decisions) is not None
+
+    if keys["offload"] == "activations":
+        if "none" in named and legal("none", 0, 1):
+            plain, offloaded = (Strategy("none", resharding[0], offload) for offload in (False, True))
+            every = [space.model.blocks - 1] if uniform else [0]
+            for count in choices(space.fix, "offload_layers") or every:
+                yield Scheme((plain,), offloaded, int(count), "offload_layers")
+        return
+    if 0 not in (choices(space.fix, "offload_layers") or [0]):
+        return
+    if target.per_layer == "free" and not uniform and mixes and not counts and legal("mixed", 1):
+        yield Scheme(tuple(Strategy(*each) for each in product(target.offers["recompute"], resharding)))  # type: ignore[arg-type]
+        return
+    for recompute in filter(legal, named):
+        strategies = tuple(Strategy(recompute, reshard) for reshard in resharding)
+        yield from (Scheme((each,)) for each in strategies) if uniform else [Scheme(strategies)]
+    if mixes and not uniform and legal("mixed", 1):
+        plain, recomputed = Strategy("none", resharding[-1]), Strategy("full", resharding[-1])
+        for count in filter(None, counts) if counts else [0]:
+            yield Scheme((plain,), recomputed, int(count), "recompute_layers")

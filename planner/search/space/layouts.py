@@ -1,0 +1,232 @@
+"""The layouts that a trainer can run, decided a few keys at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from itertools import islice, product
+from math import isqrt
+from typing import Any, NamedTuple, cast
+
+from planner.cluster.topology import levels
+from planner.cost.pricing import Pricing
+from planner.plan.keys import choices
+from planner.plan.layout import DEFAULT_RANK_ORDER, Layout
+from planner.plan.lossy import usual_period
+from planner.targets.target import Case, Rule, Target
+
+Keys = dict[str, Any]
+
+# Unless a key is pinned, or nothing fits without more:
+MOST_STAGES = 64
+MOST_CHUNKS = 256
+MOST_ROUNDS = 16
+LEAST_OFFLOADED_BYTES = 2 * 2**30  # of state per device: freeing less is within the error of the memory model
+BYTES_PER_PARAMETER = 16  # of that state
+FEW_EXPERTS = 16  # with more, ep alone spreads them thinly enough, and they are too narrow to split
+LEAST_CONTEXT_TOKENS = 1024  # per rank; below that, attention is too short to hide its traffic or to fill the device
+
+# The degree that must be above 1 for a key to have any effect.
+_NEEDS = {
+    "cp_kind": "cp", "rank_order": "pp", "schedule": "pp", "sequence_parallel": "tp", "overlap_tp": "tp",
+    "overlap_experts": "ep", "dispatcher": "ep",
+}  # fmt: skip
+
+
+class Draft(NamedTuple):
+    """Some of a layout's keys, and the trainer's rules that need more of them to give a verdict."""
+
+    keys: Keys
+    rules: tuple[tuple[str, Rule], ...]  # each with a key that it waits for
+
+
+class _Undecided:
+    """Stands in for a layout. Reading a key that is not yet decided raises AttributeError."""
+
+    devices, chunks, replicas, expert_replicas = Layout.devices, Layout.chunks, Layout.replicas, Layout.expert_replicas
+    micro_batches = Layout.micro_batches
+
+    def __init__(self, keys: Keys) -> None:
+        self.__dict__ = keys
+
+
+@cache
+def divisors(count: int) -> tuple[int, ...]:
+    small = [each for each in range(1, isqrt(count) + 1) if count % each == 0]
+    return tuple(sorted({*small, *(count // each for each in small)}))
+
+
+def thinned(counts: Iterable[int], ratio: float) -> list[int]:
+    """The first of these, and each that is at least `ratio` away from the last one kept."""
+    kept: list[int] = []
+    for count in counts:
+        if not kept or max(count / kept[-1], kept[-1] / count) >= ratio:
+            kept.append(count)
+    return kept
+
+
+class Space:
+    """`wide` lifts the limits above, and tries every degree."""
+
+    def __init__(self, pricing: Pricing, target: Target, fix: Keys, *, wide: bool = False) -> None:
+        self.pricing, self.target, self.fix, self.wide = pricing, target, fix, wide
+        self.model, self.cluster = pricing.model, pricing.cluster
+        self.job = pricing.job.model_copy(update={"attention": pricing.asked_attention})
+        self.root = Draft({}, tuple(("tp", rule) for rule in (*target.mesh_rules, *target.rules)))
+        self.tiers = levels(self.cluster)
+
+    def decided(self, draft: Draft, keys: Keys) -> Draft | None:
+        """The draft with these keys too; None if a rule refuses it."""
+        keys = draft.keys | keys
+        case, waiting = Case(self.model, self.cluster, self.job, cast(Layout, _Undecided(keys))), []
+        for needed, rule in draft.rules:
+            if needed not in keys:
+                waiting.append((needed, rule))
+                continue
+            try:
+                if rule(case):
+                    return None
+            except AttributeError as undecided:
+                waiting.append((undecided.name or needed, rule))
+        return Draft(keys, tuple(waiting))
+
+    def each(self, draft: Draft, **options: Sequence[Any]) -> Iterator[Draft]:
+        """The legal ones among all combinations."""
+        combinations = (dict(zip(options, values, strict=True)) for values in product(*options.values()))
+        return filter(None, (self.decided(draft, keys) for keys in combinations))
+
+    def counts(self, key: str, possible: Sequence[int], usual: Iterable[int] | None = None) -> list[int]:
+        """The pinned values that are possible, or else the usual ones."""
+        if (pins := choices(self.fix, key)) is not None:
+            return [count for count in possible if count in pins]
+        return list(possible if usual is None or self.wide else usual)
+
+    def named(self, key: str, keys: Keys | None = None) -> list[Any]:
+        """Values of a named key. One that has no effect beside these `keys` keeps its default."""
+        pins, default = choices(self.fix, key), getattr(Layout, key)
+        if keys is not None and keys.get(degree := _NEEDS[key], 1) == 1:
+            return [default] if pins is None or default in pins or self.fix.get(degree) == 1 else []
+        if pins is None:
+            return list(self.target.offers.get(key, (default,)))
+        return [value for value in self.target.values(key) if value in pins]
+
+    def tensor_degrees(self) -> Iterator[Draft]:
+        """None at all if a pin that only the leaves look at can never hold."""
+        reductions = [kind for kind in self.named("in_network") if kind == "none" or self.cluster.in_network_groups]
+        possible = divisors(self.cluster.devices) if reductions and self.named("priority") else ()
+        return self.each(self.root, tp=self.counts("tp", possible))
+
+    def context_degrees(self, draft: Draft) -> Iterator[Draft]:
+        possible = divisors(self.cluster.devices // draft.keys["tp"]) if self.model.attentions else (1,)
+        usual = (cp for cp in possible if cp == 1 or self.pricing.seq_len >= cp * LEAST_CONTEXT_TOKENS)
+        for cp in self.counts("cp", possible, usual):
+            yield from self.each(draft, cp=[cp], cp_kind=self.named("cp_kind", {"cp": cp}))
+
+    def pipeline_degrees(self, draft: Draft) -> Iterator[Draft]:
+        left = self.cluster.devices // (draft.keys["tp"] * draft.keys["cp"])
+        possible = [
+            pp for pp in divisors(left) if pp <= self.model.blocks + 2 and self.pricing.global_batch % (left // pp) == 0
+        ]
+        for pp in self.counts("pp", possible, (pp for pp in possible if pp <= MOST_STAGES)):
+            yield from self.each(draft, pp=[pp], dp=self.counts("dp", [left // pp]))
+
+    def expert_degrees(self, draft: Draft) -> Iterator[Draft]:
+        if not self.model.experts:
+            yield from self.each(draft, ep=self.counts("ep", [1]), etp=[1])
+            return
+        stage = self.cluster.devices // draft.keys["pp"]
+        for etp in self.counts("etp", divisors(stage), dict.fromkeys((1, draft.keys["tp"]))):
+            possible = [ep for ep in divisors(stage // etp) if self.model.experts % ep == 0]
+            usual = possible if etp == 1 or self.model.experts <= FEW_EXPERTS or "etp" in self.fix else [1]
+            yield from self.each(draft, ep=self.counts("ep", possible, usual), etp=[etp])
+
+    def sharding_kinds(self, mesh: Draft) -> Iterator[Draft]:
+        """With one replica there is nothing to shard, but a trainer's sharded mode still keeps its state otherwise."""
+        zeros = sorted(self.named("zero"))
+        if self.pricing.software.sharding == "fsdp" and {2, 3} <= set(zeros):
+            if mesh.keys["pp"] > 1:  # weights stay gathered either way
+                zeros.remove(3)
+            elif self.target.per_layer == "free":  # each layer chooses
+                zeros.remove(2)
+        lossy = {key: self._allowed(key) for key in ("compression", "sync")}
+        offloads = self.named("offload")
+        state_bytes = BYTES_PER_PARAMETER * self.model.parameters / self.cluster.devices
+        if state_bytes < LEAST_OFFLOADED_BYTES and "offload" not in self.fix and not self.wide:
+            offloads = [kind for kind in offloads if kind in ("none", "activations")]
+        for draft in self.each(mesh, zero=zeros, offload=offloads, **lossy):
+            usual = usual_period(draft.keys["sync"])  # a longer period is always faster, so it is never searched
+            periods = [each for each in choices(self.fix, "sync_period") or [usual] if each != 1]
+            yield from self.each(draft, sync_period=periods if usual > 1 else [1])
+
+    def _allowed(self, key: str) -> list[str]:
+        default = getattr(Layout, key)
+        return [value for value in self.named(key) if value == default or value in self.job.allow]
+
+    def shardings(self, draft: Draft) -> Iterator[Draft]:
+        """Shard sizes and rank orders. Gradients overlap wherever the trainer can overlap them."""
+        keys = draft.keys
+        inner = keys["tp"] * keys["cp"]
+        orders = self.named("rank_order", keys)
+        reorders = self.tiers or 2 * inner <= self.cluster.domain_devices < self.cluster.devices
+        unlike = (
+            bool(self.cluster.groups) and len(self.cluster.device_kinds) > 1
+        )  # every stage would wait for the slowest device
+        if len(orders) > 1 and (keys["dp"] == 1 or unlike or not reorders):
+            orders = [DEFAULT_RANK_ORDER]
+        options = {"shard_size": self._shard_sizes(keys), "local_weights": self.named("local_weights")}
+        for placed in self.each(draft, rank_order=orders, **options):
+            overlaps = self.named("overlap_grads") or [True] * (keys["dp"] * keys["cp"] == 1)
+            if first := next(self.each(placed, overlap_grads=overlaps), None):
+                yield first
+
+    def _shard_sizes(self, keys: Keys) -> list[int]:
+        """All replicas, or those in one NVLink domain, leaf, pod or site, and some sizes between."""
+        if not keys["zero"]:
+            return self.counts("shard_size", [1])
+        tp, replicas = keys["tp"], keys["dp"] * keys["cp"]
+        possible = divisors(replicas)[::-1]
+        blocks = [self.cluster.nvlink_domain or 0, self.cluster.domain_devices]
+        blocks += [tier.blocks.size for tier in self.tiers]
+        aligned = {next((size for size in possible if size * tp <= block), 1) for block in blocks}
+        wider = [size for size in possible if size * tp >= self.cluster.domain_devices]
+        if self.job.adapter != "none":  # frozen weights are small enough for a few ranks to hold
+            wider = [size for size in possible if size > 1]
+        each_pass = keys["zero"] > 1 and (keys["pp"] == 1 or self.pricing.software.sharding == "zero")
+        usual = {replicas, *(aligned - {1}), *thinned(wider, 2 if each_pass else 16)}
+        return self.counts("shard_size", possible, sorted(usual, reverse=True))
+
+    def micro_batches(self, draft: Draft) -> Iterator[Draft]:
+        possible = divisors(self.pricing.global_batch // draft.keys["dp"])
+        usual = sorted({*thinned(possible, 1.2), possible[-1]})
+        return self.each(draft, micro_batch=self.counts("micro_batch", possible, usual))
+
+    def switches(self, draft: Draft) -> Iterator[Draft]:
+        """The keys that change a layer's kernels and what they wait for. Tensor traffic overlaps wherever it can."""
+        options = {key: self.named(key, draft.keys) for key in ("overlap_experts", "dispatcher")}
+        for each in self.each(draft, sequence_parallel=self.named("sequence_parallel", draft.keys), **options):
+            overlaps = list(self.each(each, overlap_tp=sorted(self.named("overlap_tp", draft.keys), reverse=True)))
+            for overlap in overlaps if self.wide else overlaps[:1]:
+                yield from self.each(overlap, loss=self.named("loss"))
+
+    def schedules(self, draft: Draft) -> Iterator[Draft]:
+        """GPipe is tried only where 1F1B, which is as fast and holds less, is refused."""
+        pp, split = draft.keys["pp"], choices(self.fix, "split")
+        possible = range(1, (self.model.blocks + 2) // pp + 1) if pp > 1 else range(1, 2)
+        if split and all(split):
+            rounds = [v for v in possible if any(str(each).count("/") + 1 == v * pp for each in split)]
+            rounds = self.counts("virtual_stages", rounds)
+        else:
+            rounds = self.counts("virtual_stages", possible, self._usual_rounds(pp))
+        names = self.named("schedule", draft.keys)
+        for v in rounds:
+            looped = [name for name in names if name == "zero-bubble" or (name == "interleaved" and v > 1)]
+            plain = [name for name in names if name in ("1f1b", "gpipe") and v == 1]
+            yield from islice(self.each(draft, virtual_stages=[v], schedule=plain), 1)
+            yield from self.each(draft, virtual_stages=[v], schedule=looped)
+
+    def _usual_rounds(self, pp: int) -> list[int]:
+        """Up to four, and beyond that those that share the blocks out most evenly."""
+        blocks = self.model.blocks
+        most = min((blocks + 2) // pp, MOST_ROUNDS, max(1, MOST_CHUNKS // pp)) if pp > 1 else 1
+        even = {(blocks + ends) // (pp * size) for ends in (0, 2) for size in range(1, 9)}
+        return [v for v in range(1, most + 1) if v <= 4 or v in even or (v & (v - 1)) == 0]

@@ -1,0 +1,1 @@
+"""Accelerate: its rules and its export."""

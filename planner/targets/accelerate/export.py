@@ -1,0 +1,97 @@
+"""A plan as Accelerate's YAML, and as the environment that `accelerate launch` would make of it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import yaml
+
+from planner.plan.layout import Assignment
+from planner.targets.accelerate.rules import ACCELERATE
+from planner.targets.huggingface import export as huggingface
+from planner.targets.launch.parts import Export
+from planner.targets.launch.scripts import MARK
+from planner.targets.target import Case
+
+CONFIG_FILE = "accelerate.yaml"
+SIZE_BASED_PARAMETERS = 1_000_000  # the least that FSDP2 wraps in a model whose blocks it does not know
+
+
+def export(case: Case, assignment: Assignment) -> Export:
+    layout, job = case.layout, case.job
+    config, arguments = _config(case), huggingface.training_arguments(case)
+    sharded = "fsdp_config" in config
+    if sharded:
+        # Without it FSDP2 keeps whole gradients between micro-batches, which the plan has no room for.
+        arguments["accelerator_config"] = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
+        arguments["gradient_checkpointing"] &= not config["fsdp_config"]["fsdp_activation_checkpointing"]
+        if job.optimizer == "adamw-8bit":
+            arguments["optim"] = "adamw_torch_8bit"  # torchao's, since that of bitsandbytes cannot update a DTensor
+    if layout.bucket_mib:
+        arguments["ddp_bucket_cap_mb"] = layout.bucket_mib
+    # FSDP2 makes its own fp32 shards of what it trains; DDP and tp train the weights as they were loaded.
+    small = job.adapter != "none" or (sharded and layout.tp == 1 and job.precision == "bf16")
+    dtype = huggingface.DTYPES[job.precision or "bf16"] if small else "float32"
+    engine = "ddp" if not sharded and layout.tp == 1 else "fsdp"
+    notes = list(huggingface.notes(case, ACCELERATE.software))
+    if arguments.get("optim") == "adamw_torch_8bit":
+        notes.append("Also install torchao.")
+    header = f"# {MARK}, for `accelerate launch --config_file`. launch.sh sets the same without it.\n"
+    return Export(
+        files={
+            CONFIG_FILE: header + yaml.safe_dump(config, sort_keys=False),
+            **huggingface.files(case, ACCELERATE.software, arguments, engine=engine, dtype=dtype),
+        },
+        settings=huggingface.settings(case),
+        environment={"CUDA_DEVICE_MAX_CONNECTIONS": None} | _environment(config),
+        notes=notes,
+    )
+
+
+def _config(case: Case) -> dict[str, Any]:
+    layout, cluster = case.layout, case.cluster
+    sharded = layout.zero > 0 and (layout.replicas > 1 or layout.tp == 1)
+    config: dict[str, Any] = {
+        "compute_environment": "LOCAL_MACHINE",
+        "distributed_type": "FSDP" if sharded else "MULTI_GPU" if layout.devices > 1 else "NO",
+        "mixed_precision": "no" if case.job.precision == "fp32" else case.job.precision,
+        "num_machines": cluster.nodes,
+        "num_processes": layout.devices,
+        "machine_rank": 0,
+        "rdzv_backend": "static",
+        "same_network": True,
+        "use_cpu": False,
+    }
+    if not sharded:
+        return config
+    has_blocks = bool(case.model.config and case.model.attentions)
+    config["fsdp_config"] = {
+        "fsdp_version": 2,
+        "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP" if has_blocks else "SIZE_BASED_WRAP",
+        **({} if has_blocks else {"fsdp_min_num_params": SIZE_BASED_PARAMETERS}),
+        "fsdp_reshard_after_forward": layout.zero == 3,
+        # A model that is split as it loads is not wrapped again, so Trainer's own switch recomputes it.
+        "fsdp_activation_checkpointing": layout.recompute == "full" and layout.tp == 1,
+        "fsdp_offload_params": layout.offload == "parameters",
+        "fsdp_cpu_ram_efficient_loading": has_blocks and layout.tp == 1 and case.job.adapter != "qlora",
+        "fsdp_state_dict_type": "SHARDED_STATE_DICT",
+    }
+    if layout.devices > 1:
+        config["parallelism_config"] = {
+            "parallelism_config_dp_replicate_size": layout.replicas // layout.shard_size,
+            "parallelism_config_dp_shard_size": layout.shard_size // layout.cp,
+            "parallelism_config_tp_size": layout.tp,
+            "parallelism_config_cp_size": layout.cp,
+        }
+    if layout.cp > 1:  # its name for passing keys and values round the ring
+        config["parallelism_config"]["parallelism_config_cp_comm_strategy"] = "alltoall"
+    return config
+
+
+def _environment(config: dict[str, Any]) -> dict[str, str | None]:
+    variables = {"accelerate_mixed_precision": config["mixed_precision"]}
+    if "fsdp_config" in config:
+        variables |= {"accelerate_use_fsdp": True, **config["fsdp_config"]}
+    if "parallelism_config" in config:
+        variables |= {"accelerate_use_parallelism_config": True, **config["parallelism_config"]}
+    return {key.upper(): str(value).lower() if isinstance(value, int) else value for key, value in variables.items()}

@@ -1,0 +1,1 @@
+"""DeepSpeed: its rules and its export."""

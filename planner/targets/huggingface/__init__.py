@@ -1,0 +1,1 @@
+"""Hugging Face Trainer, which the Accelerate and DeepSpeed targets share."""

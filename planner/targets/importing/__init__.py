@@ -1,0 +1,1 @@
+"""Reading a user's own launch script, log or config, for `estimate --from`."""

@@ -1,0 +1,1 @@
+"""What every export has: the launcher, its environment and its folder."""

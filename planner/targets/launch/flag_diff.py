@@ -1,0 +1,34 @@
+"""The difference between two layouts, in the trainer's own words."""
+
+from __future__ import annotations
+
+import json
+import shlex
+
+import yaml
+
+from planner.plan.layout import Assignment
+from planner.targets.importing.reading import flattened
+from planner.targets.launch import nccl_env
+from planner.targets.launch.build import exporter_of
+from planner.targets.target import Case, Target
+
+
+def switches(target: Target, case: Case, assignment: Assignment) -> dict[str, str]:
+    """Every flag, config key and variable that an export sets, with its value as it is typed."""
+    export, found = exporter_of(target)(case, assignment), {}
+    for line in export.arguments:
+        for word in (word for word in line if isinstance(word, str)):
+            if word.startswith("--"):
+                found[flag := word] = ""
+            else:
+                found[flag] = f"{found[flag]} {shlex.quote(word)}".strip()
+    for name, text in export.files.items():
+        if name.endswith((".json", ".yaml")):
+            found |= {key: json.dumps(value) for key, value in flattened(yaml.safe_load(text)).items()}
+    variables = {**nccl_env.environment(case), **export.environment}
+    return found | {
+        name: shlex.quote(value)
+        for name, value in variables.items()
+        if isinstance(value, str) and name.startswith(("NCCL_", "CUDA_"))
+    }

@@ -1,0 +1,77 @@
+"""What an exporter returns: the trainer's own files, and the command line that uses them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from planner.cost.software import software_named
+from planner.plan.job import AttentionKernel
+from planner.plan.layout import Assignment
+from planner.targets.target import Case
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A value that only the user knows. It is a variable of `settings.sh`, which the launcher exports."""
+
+    name: str
+    meaning: str
+    default: str = ""
+    required: bool = True  # whether the launcher stops while it is empty
+
+
+@dataclass(frozen=True)
+class Beside:
+    """The path of one of the export's files, wherever the folder has been moved."""
+
+    name: str
+
+
+Word = str | Setting | Beside  # a plain string reaches the program as it is: the launcher quotes it
+
+SCRIPT = Setting("TRAIN_SCRIPT", "The path of your training script")
+LEARNING_RATE = Setting("LEARNING_RATE", "The peak learning rate")
+TRAIN_STEPS = Setting("TRAIN_STEPS", "Optimizer steps in the whole run")
+OUTPUT_DIR = Setting("OUTPUT_DIR", "The folder for checkpoints and logs, which every node must see")
+
+
+@dataclass(frozen=True)
+class Export:
+    """The launcher runs `torchrun … *program *arguments "$@"`, with the export's folder on PYTHONPATH."""
+
+    files: Mapping[str, str] = field(default_factory=dict)  # name → text; a second export replaces them
+    program: Sequence[Word] = (SCRIPT,)
+    arguments: Sequence[Sequence[Word]] = ()  # one line of the script each
+    settings: Sequence[Setting] = ()  # those that the files read from the environment
+    environment: Mapping[str, str | Beside | None] = field(default_factory=dict)  # None unsets a variable
+    notes: Sequence[str] = ()  # what the user must still do or know
+
+
+Exporter = Callable[[Case, Assignment], Export]
+
+
+def attention_kernel(case: Case, software: str) -> AttentionKernel:
+    """The kernel that the plan was priced with."""
+    return case.job.attention or software_named(software).attention_on(case.cluster.device)
+
+
+def gradient_bytes(precision: str | None, software: str) -> int:
+    """Of one element of a gradient bucket: trainers count buckets in elements, and plans in MiB."""
+    return 4 if precision == "fp32" or precision in software_named(software).fp32_gradients else 2
+
+
+def render(template: str, **values: object) -> str:
+    """The text of a template under `targets/`. Its `py` filter writes a Python literal, so no value can become code."""
+    from jinja2 import Environment, PackageLoader, StrictUndefined
+
+    environment = Environment(
+        loader=PackageLoader("planner.targets", ""),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        comment_start_string="{##",  # bash has ${#name}
+    )
+    environment.filters["py"] = ascii
+    return environment.get_template(template).render(values)

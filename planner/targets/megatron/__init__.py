@@ -1,0 +1,1 @@
+"""Megatron-LM: its rules, its export and the reading of its arguments."""

@@ -1,0 +1,1 @@
+"""Plain PyTorch through `planner.runtime.parallelize`: its rules and its export."""

@@ -1,0 +1,1 @@
+"""torchtitan: its rules and its export."""

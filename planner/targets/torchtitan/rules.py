@@ -1,0 +1,165 @@
+"""torchtitan, by its `Trainer.Config`, `ParallelDims` and each model's `update_from_config`."""
+
+from __future__ import annotations
+
+from planner.cluster.spec import Cluster
+from planner.model.architecture import architecture_of
+from planner.model.dimensions import Architecture
+from planner.model.graph import Model
+from planner.plan.job import Job
+from planner.targets import lossy_rules, shared_rules
+from planner.targets.target import Case, Target
+
+# A Hugging Face model type, and the package in `torchtitan.models` that can build it.
+PACKAGES = {
+    "llama": "llama3",
+    "mistral": "llama3",
+    "qwen3": "qwen3",
+    "qwen3_moe": "qwen3",
+    "deepseek_v2": "deepseek_v3",
+    "deepseek_v3": "deepseek_v3",
+    "gpt_oss": "gpt_oss",
+}
+
+
+def _unbuildable_variant(package: str, shape: Architecture) -> str | None:
+    experts = shape.experts
+    if shape.head != "lm" or shape.activation not in ("silu", "swish") or shape.attention_dropout:
+        return "other head, activation or dropout than its own"
+    if package == "gpt_oss":
+        windows = tuple(None if index % 2 else 128 for index in range(shape.layers))
+        usual = (shape.heads, shape.kv_heads, shape.head_dim, shape.windows, shape.tied) == (64, 8, 64, windows, False)
+        return None if usual else "other attention or embedding than that of the released models"
+    if shape.qkv_bias or shape.mlp_bias:
+        return "biases"
+    if package == "llama3" and shape.heads * shape.head_dim != shape.hidden:
+        return "head size other than the width over the heads"
+    if experts and package == "qwen3" and not all(experts.layers):
+        return "dense blocks among its experts"
+    if experts and package == "deepseek_v3" and (shape.tied or not experts.shared_ffn):
+        return "variant with tied embeddings or without shared experts"
+    if experts and list(experts.layers) != sorted(experts.layers):
+        return "dense block after a block with experts"
+    return None
+
+
+def _has_the_architecture(model: Model, cluster: Cluster, job: Job) -> str | None:
+    package = PACKAGES.get(shared_rules.model_type(model))
+    shape = architecture_of(model)
+    if package is None or shape is None:
+        return f"torchtitan has Llama, Qwen3, DeepSeek and gpt-oss models, but no {model.name}. Use another target."
+    if variant := _unbuildable_variant(package, shape):
+        return f"torchtitan's {package} has no {variant}, which {model.name} needs. Use another target."
+    seq_len = job.seq_len or 0
+    if package != "gpt_oss" and any((each.window or seq_len) < seq_len for each in model.attentions):
+        return f"torchtitan's {package} has no sliding window, which {model.name} needs at this sequence length."
+    if job.mtp_layers and package != "deepseek_v3":
+        return "torchtitan has multi-token prediction only for DeepSeek. Use job.mtp_layers=0."
+    if model.experts and (job.precision == "fp32" or not all(device.bf16 for device in cluster.device_kinds)):
+        return "torchtitan's grouped expert matmuls need bf16. Use another target."
+    return None
+
+
+def _tied_embeddings_exclude_pp(case: Case) -> str | None:
+    if case.layout.pp > 1 and case.model.tied:
+        return f"torchtitan cannot pipeline a model with tied embeddings, as {case.model.name} has. Use pp=1."
+    return None
+
+
+def _mtp_stands_alone(case: Case) -> str | None:
+    if case.job.mtp_layers and case.layout.pp * case.layout.cp > 1:
+        return "torchtitan's multi-token prediction has no pipeline or context parallelism. Use pp=1 and cp=1."
+    return None
+
+
+def _experts_are_split_one_way(case: Case) -> str | None:
+    layout = case.layout
+    if case.model.experts and layout.etp != (etp := layout.tp if layout.ep == 1 else 1):
+        return f"torchtitan splits experts by ep, or else by tp, and never both. Use etp={etp}."
+    return None
+
+
+def _ep_comes_from_the_shards(case: Case) -> str | None:
+    layout = case.layout
+    if (ranks := layout.shard_size * layout.tp) % layout.ep:
+        return (
+            f"torchtitan takes ep={layout.ep} from the shard_size × tp = {ranks} ranks that share one copy. "
+            "Use zero=2 or 3 with a larger shard_size, or a smaller ep."
+        )
+    return None
+
+
+def _async_tp_needs_compile(case: Case) -> str | None:
+    if case.layout.overlap_tp and not case.job.compile:
+        return "torchtitan's overlap_tp is a compiler pass. Set job.compile=true, or use overlap_tp=false."
+    return None
+
+
+def _loss_suits_mtp(case: Case) -> str | None:
+    if case.job.mtp_layers and case.layout.loss != "plain":
+        return "torchtitan's multi-token prediction loss is not chunked. Use loss=plain."
+    return None
+
+
+def _zero_bubble_is_interleaved(case: Case) -> str | None:
+    if case.layout.schedule == "zero-bubble" and case.layout.virtual_stages == 1:
+        return "torchtitan's zero-bubble schedule needs several chunks a rank. Use virtual_stages=2 or more."
+    return None
+
+
+def _has_no_buckets(case: Case) -> str | None:
+    return "torchtitan reduces one block at a time. Use bucket_mib=0." if case.layout.bucket_mib else None
+
+
+TORCHTITAN = Target(
+    name="torchtitan",
+    version="0.3.0",
+    software="torchtitan",
+    needs_code=lambda layout: False,
+    offers={
+        "zero": (3, 2, 0),
+        "sequence_parallel": (True, False),
+        "recompute": ("none", "selective", "full"),
+        "schedule": ("1f1b", "interleaved", "zero-bubble", "gpipe"),
+        "overlap_tp": (False, True),
+        "dispatcher": ("all-to-all", "deepep"),
+        "offload": ("none", "parameters"),
+        "loss": ("chunked", "plain"),
+        "in_network": ("none", "shards", "replicas"),
+    },
+    per_layer="none",
+    uneven_stages=True,
+    empty_end_stages=lambda layout: layout.cp == 1,  # its context parallelism fails on a chunk without attention
+    job_rules=(
+        _has_the_architecture,
+        shared_rules.job_takes("torchtitan", "precision", "bf16", "fp8", "fp32"),
+        shared_rules.job_takes("torchtitan", "optimizer", "adamw"),
+        shared_rules.job_takes("torchtitan", "adapter", "none", "lora"),
+        shared_rules.job_takes("torchtitan", "frozen_layers", 0),
+        shared_rules.job_takes("torchtitan", "attention", "flash2", "flash3"),
+    ),
+    mesh_rules=(
+        shared_rules.tp_divides_heads,
+        shared_rules.tp_divides_kv_heads,
+        _tied_embeddings_exclude_pp,
+        _mtp_stands_alone,
+        _experts_are_split_one_way,
+        shared_rules.cp_divides_the_sequence,
+    ),
+    rules=(
+        lossy_rules.no_listed_buckets,
+        shared_rules.fsdp_shards_over_cp,
+        _ep_comes_from_the_shards,
+        shared_rules.sequence_parallel_divides_the_sequence,
+        shared_rules.tp_overlap_needs_sequence_parallel,
+        _async_tp_needs_compile,
+        shared_rules.interleaving_takes_whole_groups,
+        shared_rules.one_f_one_b_fills_the_pipeline,
+        shared_rules.zero_bubble_keeps_activations,
+        _zero_bubble_is_interleaved,
+        shared_rules.deepep_needs_its_hardware,
+        _loss_suits_mtp,
+        _has_no_buckets,
+        shared_rules.process_wide_in_network,
+    ),
+)

@@ -1,0 +1,260 @@
+"""`planner compare`: the ways to exchange a data-parallel job's gradients, side by side."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain
+from typing import Literal
+
+from planner.cluster.load import assumptions
+from planner.cluster.spec import Cluster
+from planner.cost.data_parallel.architectures import Wires
+from planner.cost.data_parallel.compression import STATE_BYTES
+from planner.cost.data_parallel.tensor_exchange import Outcome, Replicas, outcome_of, straggling_s
+from planner.cost.layer.kinds import model_flops
+from planner.cost.memory.overhead import GIB
+from planner.cost.network.collectives import bus_factor
+from planner.cost.pricing import Pricing
+from planner.cost.software import software_named
+from planner.cost.step import Step, price
+from planner.errors import PlannerError
+from planner.plan.keys import refusal
+from planner.plan.layout import Layout, Recompute
+from planner.plan.lossy import LOSSY, PERIODIC
+from planner.plan.rules import shape_objections
+from planner.plan.split import implied_assignment
+from planner.search.space.layouts import divisors
+from planner.targets.registry import TARGETS, objections
+from planner.targets.target import Case
+from planner.workflows.compare.methods import METHODS, Dimension, Keys, Method
+from planner.workflows.inputs.resolve import Inputs
+from planner.workflows.planning.estimate import with_dividing_batch
+from planner.workflows.planning.merge import caps_text
+
+PINNABLE = ("micro_batch", "recompute", "bucket_mib", "sync_period")
+SPEEDS_GBPS = (0.1, 0.4, 1, 2.5, 10, 25, 50, 100, 200, 400, 800, 1600)
+PAYS = 0.01  # of the step: a smaller gain is none
+
+Pays = Literal["always", "never", "below", "above"]
+
+
+@dataclass(frozen=True)
+class Ranked:
+    name: str
+    dimension: Dimension
+    lossless: bool
+    step_time_s: float
+    scaling_efficiency: float  # one device's step alone, over this one
+    samples_per_s: float
+    sent_bytes: float  # by one device in the mean step
+    exposed_s: float
+    coding_s: float
+    stragglers_s: float
+    peak_memory_gib: float
+    fits: bool
+    against: str | None
+    pays: Pays | None  # over the link speeds tried; None on one node
+    threshold_gbps: float | None  # for `below` and `above`
+    targets: list[str]  # that can launch it for this job
+    fix: Keys | None  # the layout keys for that
+    break_even_step_ratio: float | None  # of a lossy method: the best lossless step time over its own
+    convergence: str | None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    model: str
+    devices: int
+    nodes: int
+    servers: int
+    jitter: float
+    global_batch: int
+    micro_batch: int
+    recompute: str
+    single_device_step_time_s: float
+    gradient_bytes: float
+    model_intensity: float  # multiply-adds per sample and trained parameter
+    communication_to_computation: float  # parameters per multiply-add of one device's step: no hardware in it
+    communication_to_computation_time: float  # one all-reduce of all gradients, over the passes
+    limiting_link: str
+    varied_link: str | None  # the cluster key that `pays` varies
+    methods: list[Ranked]
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """One job on one network."""
+
+    replicas: Replicas
+
+    @cached_property
+    def _sharded_pricing(self) -> Pricing:
+        pricing = self.replicas.step.pricing
+        return Pricing(pricing.model, self.replicas.wires.cluster, pricing.job, software_named("deepspeed"))
+
+    def sharded(self, method: Method) -> Step:
+        return _step(self._sharded_pricing, self.layout(method.keys or {}))
+
+    def layout(self, keys: Keys) -> Layout:
+        plain = self.replicas.step.layout
+        common: Keys = {"shard_size": plain.dp if keys.get("zero") else 1, "sync_period": 1, "bucket_mib": 0}
+        return replace(plain, **common | keys)
+
+    def outcome(self, method: Method) -> Outcome:
+        """Every method has the same compute, so that a trainer's kernels do not pass for a gain in communication."""
+        if method.exchange:
+            return outcome_of(self.replicas, method.exchange)
+        step = self.sharded(method)
+        causes_s, calls = step.causes_s(), step.calls(step.stages[0])
+        sent_bytes = sum(call.times * call.size_bytes * bus_factor(call.op, call.group.ranks) for call in calls)
+        exposed_s = causes_s.get("weights", 0) + causes_s.get("gradients", 0)
+        wires, hidden_s = self.replicas.wires, max(0, sum(call.time_s for call in calls) - exposed_s)
+        staged_s = max(0, wires.stolen_s(hidden_s, sent_bytes) - wires.contention * hidden_s)
+        exposed_s, stragglers_s = exposed_s + staged_s, straggling_s(self.replicas, "synchronous")
+        return Outcome(self.replicas.alone_s + exposed_s + stragglers_s, exposed_s, 0, stragglers_s, sent_bytes, [])
+
+
+def _step(pricing: Pricing, layout: Layout) -> Step:
+    return price(pricing, implied_assignment(pricing.model, layout))
+
+
+def replicas_of(inputs: Inputs, servers: int | None = None, jitter: float | None = None) -> Replicas:
+    """The largest micro-batch that fits, with recomputation only if none does without; failing that, under ZeRO-3."""
+    cluster, saved = inputs.cluster, inputs.plan.job.fix if inputs.plan else {}
+    implied = vars(Layout(dp=cluster.devices))  # a pin that says so, or that came with a plan, asks for nothing
+    pins = {key: value for key, value in inputs.job.fix.items() if value != saved.get(key)}
+    fix: Keys = {key: value for key, value in pins.items() if key in PINNABLE or value != implied[key]}
+    if cluster.devices == 1:
+        raise PlannerError("bad_usage", "One device has nobody to exchange gradients with.", "Use two or more.")
+    for key, value in fix.items():
+        if key not in PINNABLE or isinstance(value, list) or value == "mixed":
+            message = f"compare is for pure data parallelism, and cannot pin {key} to {value}."
+            raise PlannerError("bad_usage", message, f"Pin only {', '.join(PINNABLE)}, each to one value.")
+    plain = Layout(dp=cluster.devices, **fix)
+    if reason := next(shape_objections(inputs.model, cluster.devices, inputs.global_batch, plain), None):
+        raise refusal(reason)
+    pricing = Pricing(inputs.model, cluster, inputs.job, software_named("pytorch"))
+    sizes = [plain.micro_batch] if "micro_batch" in fix else divisors(inputs.global_batch // cluster.devices)[::-1]
+    kinds: list[Recompute] = [fix["recompute"]] if "recompute" in fix else ["none", "full"]
+    layouts = [replace(plain, micro_batch=size, recompute=kind) for kind in kinds for size in sizes]
+    sharded = Pricing(inputs.model, cluster, inputs.job, software_named("deepspeed"))
+    fitting = chain(
+        (each for each in layouts if _step(pricing, each).fits()),
+        (each for each in layouts if _step(sharded, replace(each, zero=3, shard_size=each.dp)).fits()),
+    )
+    step = _step(pricing, next(fitting, layouts[-1]))
+    wires = Wires(pricing)
+    replicas = Replicas(
+        step, wires, servers or wires.span.nodes, pricing.constants.jitter if jitter is None else jitter
+    )
+    if not replicas.tensors:
+        raise PlannerError("bad_value", "The job trains no parameters.", "Freeze fewer layers.")
+    return replicas
+
+
+def compare(inputs: Inputs, servers: int | None = None, jitter: float | None = None) -> Comparison:
+    """`servers` is by default one for each node, and `jitter` the cost model's own."""
+    inputs = with_dividing_batch(inputs, Layout(dp=inputs.cluster.devices))
+    setup = Setup(replicas := replicas_of(inputs, servers, jitter))
+    pricing, layout, wires = replicas.step.pricing, replicas.step.layout, replicas.wires
+    methods = [each for each in METHODS if wires.span.nodes > 1 or "local_weights" not in (each.keys or {})]
+    across_sites = any(tier.name == "site" for tier in wires.span.tiers)
+    methods = [each for each in methods if each.name != "zero++" or inputs.job.adapter == "none"]
+    link = "wan_gbps" if across_sites else "nic_gbps" if wires.span.crosses_network else None
+    elsewhere = [_at_speed(replicas, link, gbps) for gbps in SPEEDS_GBPS] if link else []
+    times_s = {method.name: [other.outcome(method).step_time_s for other in elsewhere] for method in methods}
+    ranked = [_ranked(inputs, setup, method, times_s) for method in methods]
+    lossless_s = min((not each.fits, each.step_time_s) for each in ranked if each.lossless)[1]
+    ranked = [
+        each if each.lossless else replace(each, break_even_step_ratio=lossless_s / each.step_time_s) for each in ranked
+    ]
+    gradient_bytes = sum(replicas.sizes_bytes)
+    all_reduce_s = wires.collective("all_reduce", gradient_bytes).time_s
+    intensity = model_flops(pricing.units, pricing.job) / 2 / (gradient_bytes / 4)
+    return Comparison(
+        model=inputs.model.name,
+        devices=layout.devices,
+        nodes=inputs.cluster.nodes,
+        servers=replicas.servers if link else 0,
+        jitter=replicas.jitter,
+        global_batch=inputs.global_batch,
+        micro_batch=layout.micro_batch,
+        recompute=layout.recompute,
+        single_device_step_time_s=replicas.alone_s,
+        gradient_bytes=gradient_bytes,
+        model_intensity=intensity,
+        communication_to_computation=layout.dp / (inputs.global_batch * intensity),
+        communication_to_computation_time=all_reduce_s / replicas.step.phases_s["passes"],
+        limiting_link=wires.limit,
+        varied_link=link,
+        methods=sorted(ranked, key=lambda each: round(each.step_time_s, 9)),
+        notes=list(assumptions(inputs.cluster)),
+    )
+
+
+def _at_speed(replicas: Replicas, link: str, gbps: float) -> Setup:
+    pricing = replicas.step.pricing
+    changes: dict[str, object] = {link: gbps}
+    if link == "nic_gbps":
+        changes["groups"] = tuple(group.model_copy(update={link: None}) for group in pricing.cluster.groups)
+    cluster: Cluster = pricing.cluster.model_copy(update=changes)
+    return Setup(replace(replicas, wires=Wires(pricing.moved(cluster, pricing.global_batch))))
+
+
+def _ranked(inputs: Inputs, setup: Setup, method: Method, times_s: dict[str, list[float]]) -> Ranked:
+    replicas, outcome = setup.replicas, setup.outcome(method)
+    step = replicas.step if method.exchange else setup.sharded(method)
+    peak_bytes = step.stages[0].peak_bytes + STATE_BYTES.get(method.name, 0) * sum(replicas.sizes_bytes) / 4
+    keys = _keys(replicas, method, outcome)
+    case = Case(inputs.model, inputs.cluster, inputs.job, setup.layout(keys or {}))
+    names = [] if keys is None else ["accelerate", "pytorch"] if method.exchange else ["deepspeed"]
+    targets = [name for name in names if inputs.job.target in ("any", name) and not objections(TARGETS[name], case)]
+    pays, threshold_gbps = _pays(times_s[method.name], times_s[method.against] if method.against else [])
+    lossy = LOSSY.get(method.name)
+    return Ranked(
+        name=method.name,
+        dimension=method.dimension,
+        lossless=lossy is None,
+        step_time_s=outcome.step_time_s,
+        scaling_efficiency=replicas.alone_s / outcome.step_time_s,
+        samples_per_s=inputs.global_batch / outcome.step_time_s,
+        sent_bytes=outcome.sent_bytes,
+        exposed_s=outcome.exposed_s,
+        coding_s=outcome.coding_s,
+        stragglers_s=outcome.stragglers_s,
+        peak_memory_gib=peak_bytes / GIB,
+        fits=peak_bytes <= step.capacity_bytes(0),
+        against=method.against,
+        pays=pays,
+        threshold_gbps=threshold_gbps,
+        targets=targets,
+        fix={"zero": 0} | keys if targets and keys is not None else None,
+        break_even_step_ratio=None,
+        convergence=lossy.convergence if lossy else None,
+    )
+
+
+def _keys(replicas: Replicas, method: Method, outcome: Outcome) -> Keys | None:
+    if method.keys is None or not method.exchange:
+        return method.keys
+    if method.exchange.schedule == "merged":
+        return {"buckets": caps_text(outcome.buckets_bytes)}
+    if method.name in PERIODIC:
+        return method.keys | {"sync_period": replicas.period(method.name)}
+    bucket_mib = replicas.step.layout.bucket_mib
+    return method.keys | ({"bucket_mib": bucket_mib} if bucket_mib and method.exchange.schedule == "buckets" else {})
+
+
+def _pays(own_s: list[float], others_s: list[float]) -> tuple[Pays | None, float | None]:
+    """The last speed at which the gain crosses PAYS, interpolated between its neighbours."""
+    if not others_s:
+        return None, None
+    gains = [1 - own / other - PAYS for own, other in zip(own_s, others_s, strict=True)]
+    last = max((index for index, gain in enumerate(gains) if (gain > 0) != (gains[-1] > 0)), default=None)
+    if last is None:
+        return "always" if gains[-1] > 0 else "never", None
+    low, high = SPEEDS_GBPS[last : last + 2]
+    threshold_gbps = low * (high / low) ** (gains[last] / (gains[last] - gains[last + 1]))
+    return "above" if gains[-1] > 0 else "below", float(f"{threshold_gbps:.2g}")

@@ -1,0 +1,51 @@
+"""The methods that `compare` ranks."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, NamedTuple
+
+from planner.cost.data_parallel.compression import CODECS
+from planner.cost.data_parallel.tensor_exchange import Exchange
+from planner.plan.lossy import LOSSY
+
+Dimension = Literal["architecture", "scheduling", "sharding", "compression", "synchronisation"]
+Keys = dict[str, Any]  # of a layout
+
+
+class Method(NamedTuple):
+    name: str
+    dimension: Dimension
+    exchange: Exchange | None  # None where the state is sharded, which the cost model prices layer by layer
+    against: str | None  # the method that it is a remedy for
+    keys: Keys | None = None  # the layout keys that switch it on, if a plan can hold it
+
+
+def _compressed(name: str) -> Method:
+    """1-bit Adam compresses the momentum, and so sends it from the optimizer's step."""
+    exchange = Exchange(schedule="none" if name == "1bit-adam" else "buckets", codec=CODECS[name])
+    return Method(name, "compression", exchange, "ddp", {"compression": name})
+
+
+METHODS = (
+    Method("bsp-a2a", "scheduling", Exchange(schedule="none"), None, {"bucket_mib": 2**20}),
+    Method("wfbp-a2a", "scheduling", Exchange(schedule="tensors"), "bsp-a2a", {"buckets": "0.000001"}),
+    Method("ddp", "scheduling", Exchange(), "bsp-a2a", {}),
+    Method("mg-wfbp", "scheduling", Exchange(schedule="merged"), "bsp-a2a", {}),
+    Method("bytescheduler-a2a", "scheduling", Exchange(schedule="priorities"), "bsp-a2a"),
+    Method("bsp-ps", "architecture", Exchange("dedicated", "none"), "bsp-a2a"),
+    Method("wfbp-ps", "architecture", Exchange("dedicated", "tensors"), "ddp"),
+    Method("bytescheduler-ps", "architecture", Exchange("dedicated", "priorities"), "ddp"),
+    Method("colocated-ps", "architecture", Exchange("colocated", "tensors"), "ddp"),
+    Method("byteps", "architecture", Exchange("byteps", "tensors"), "ddp"),
+    Method("gossip", "architecture", Exchange("gossip", sync="gossip"), "ddp"),
+    *(_compressed(name) for name in CODECS if name in LOSSY),
+    Method("zero-3", "sharding", None, None, {"zero": 3}),
+    Method("zero-3-hpz", "sharding", None, "zero-3", {"zero": 3, "local_weights": True}),
+    Method("zero++", "compression", None, "zero-3", {"zero": 3, "local_weights": True, "compression": "zero++"}),
+    Method("ssp", "synchronisation", Exchange("dedicated", "tensors", sync="ssp"), "wfbp-ps"),
+    Method("asp", "synchronisation", Exchange("dedicated", "tensors", sync="asp"), "wfbp-ps"),
+    *(
+        Method(name, "synchronisation", Exchange(schedule="none", sync=name), "ddp", {"sync": name})
+        for name in ("local-sgd", "diloco")
+    ),
+)

@@ -1,0 +1,146 @@
+"""Prices the job that a user's own script or config describes, beside the recommended plan."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from planner.errors import PlannerError
+from planner.model.config import model_from_config
+from planner.model.graph import Model
+from planner.plan.describe import why_slower
+from planner.plan.document import Alternative, Imported, Plan, Shortcut
+from planner.plan.keys import pinned
+from planner.targets.importing.detect import read_job
+from planner.targets.importing.reading import Reading
+from planner.workflows.existing_job.changes import changes_between, with_few_changes
+from planner.workflows.inputs.resolve import Inputs, Settings, gather_inputs, split_key, with_settings
+from planner.workflows.planning.estimate import FOLLOWERS, estimate_plan, plain_layout
+from planner.workflows.planning.recommend import recommend_plan
+
+_SIZE_KEYS = {"nodes", "devices", "devices_per_node", "hosts"}
+_FLAG_OF = {"global_batch": "--global-batch", "seq_len": "--seq-len"}
+_SHAPE_KEYS = ("num_hidden_layers", "hidden_size", "num_attention_heads")
+
+
+def estimate_from(path: Path, model: str | None, cluster: str | None, settings: Settings) -> Plan:
+    """The user's flags override the file. `--target` is the trainer to compare with: by default, the file's own."""
+    given = {split_key(key)[1]: value for key, value in settings.items()}
+    plan, inputs, reading = price_job(path, model, cluster, settings)
+    imported = Imported(file=str(path), unresolved=reading.unresolved, unused=reading.unused)
+    try:
+        best = recommend_plan(with_settings(inputs, {"target": given.get("target")}))
+    except PlannerError as error:
+        return plan.model_copy(update={"imported": imported, "notes": [*plan.notes, f"No plan to compare: {error}"]})
+    why = why_slower(plan.prediction, best.prediction)
+    found = {
+        "recommended": Alternative(
+            trainer=best.trainer, layout=best.layout, prediction=best.prediction, kind="trainer", why=why
+        ),
+        "speedup": best.prediction.samples_per_s / plan.prediction.samples_per_s,
+        "changes": (changes := changes_between(inputs, reading, plan, best)),
+    }
+    near = with_few_changes(inputs, plan, best)
+    if 0 < len(few := changes_between(inputs, reading, plan, near)) < len(changes):
+        speedup = near.prediction.samples_per_s / plan.prediction.samples_per_s
+        found["shortcut"] = Shortcut(layout=near.layout, speedup=speedup, changes=few)
+    return plan.model_copy(update={"imported": imported.model_copy(update=found)})
+
+
+def price_job(path: Path, model: str | None, cluster: str | None, settings: Settings) -> tuple[Plan, Inputs, Reading]:
+    """The plan pins nothing, so that `recommend` on it searches freely."""
+    reading = read_job(path)
+    fix = pinned(settings.get("fix") or {})
+    typed = {split_key(key): value for key, value in settings.items() if key != "fix"}
+    names = {"global_batch" if name == "batch_tokens" else name for _, name in typed}
+    _refuse_open_keys(path, reading, {*names, *fix})
+    read = {f"job.{key}": value for key, value in reading.job.items() if key not in names}
+    read |= {} if names & _SIZE_KEYS else _size(reading)
+    read |= {".".join(key): value for key, value in typed.items()} | {"job.target": reading.trainer}
+    inputs = gather_inputs(model or _model(path, reading, typed), cluster, read)
+    inputs = replace(inputs, job=inputs.job.model_copy(update={"fix": {}}), plan=None)
+    try:
+        keys = _layout_keys(inputs, reading, fix, resized=bool(names & _SIZE_KEYS))
+        if "global_batch" not in {*names, *reading.job} and reading.accumulation:
+            layout = plain_layout(inputs.model, inputs.cluster.devices, keys)
+            inputs = with_settings(inputs, {"global_batch": layout.dp * layout.micro_batch * reading.accumulation})
+        plan = estimate_plan(replace(inputs, job=inputs.job.model_copy(update={"fix": keys})))
+    except PlannerError as error:
+        resize = " If the job runs on more nodes, add --nodes N." * (
+            f"{inputs.cluster.devices} devices" in error.message
+        )
+        raise PlannerError(error.code, f"{path}: {error.message}", error.remedy + resize) from None
+    job = plan.job.model_copy(update={"fix": {}})
+    notes = [*reading.notes, *_notes(inputs, reading, keys, names), *plan.notes]
+    return plan.model_copy(update={"job": job, "notes": notes}), replace(inputs, job=job), reading
+
+
+def _refuse_open_keys(path: Path, reading: Reading, given: set[str]) -> None:
+    """A guess at one of these would price another job."""
+    if missing := {key: cause for key, cause in reading.open_keys.items() if key not in given}:
+        flags = (f"{_FLAG_OF[key]} VALUE" if key in _FLAG_OF else f"--fix {key}=VALUE" for key in missing)
+        raise PlannerError(
+            "unresolved_value",
+            f"{path}: only running it would tell some values: {'; '.join(missing.values())}.",
+            f"Add {' '.join(flags)}, or pass the log of a run.",
+        )
+
+
+def _size(reading: Reading) -> dict[str, int]:
+    nodes, per_node, devices = reading.nodes, reading.devices_per_node, reading.devices
+    if devices and nodes and devices % nodes == 0:
+        per_node = devices // nodes
+    elif devices:
+        return {"devices": devices}
+    return {key: size for key, size in (("nodes", nodes), ("devices_per_node", per_node)) if size}
+
+
+def _model(path: Path, reading: Reading, typed: dict[tuple[str, str], Any]) -> Model:
+    example = "as in `planner estimate llama-3.1-8b --from …`"
+    if reading.config is None:
+        unknown = ", ".join(name for name in reading.unresolved if name.startswith("$"))
+        message = f"{path} does not describe a whole model that planner knows"
+        message += f" (not resolved: {unknown})." if unknown else "."
+        raise PlannerError("missing_model", message, f"Name the model, {example}.")
+    if "vocab_size" not in reading.config and ("model", "vocab_size") not in typed:
+        remedy = f"Add --set model.vocab_size=N, or name the model, {example}."
+        raise PlannerError("missing_model", f"{path} leaves the vocabulary's size to its tokenizer.", remedy)
+    return model_from_config({"vocab_size": 1} | reading.config, path.stem, str(path))  # --set replaces the 1
+
+
+def _layout_keys(inputs: Inputs, reading: Reading, fix: dict[str, Any], *, resized: bool) -> dict[str, Any]:
+    model, cluster = inputs.model, inputs.cluster
+    keys: dict[str, Any] = {key: value for key, value in reading.layout.items() if key not in reading.open_keys}
+    if (dp := keys.pop("dp", None)) and "tp" not in keys and resized:  # a DeepSpeed pipeline's ranks left over
+        keys["tp"] = max(1, cluster.devices // (dp * keys["pp"]))
+    for leader, followers in FOLLOWERS.items():
+        if leader in fix and fix[leader] != keys.get(leader) and leader not in reading.open_keys:
+            keys = {key: value for key, value in keys.items() if key not in followers}
+    keys = pinned(keys) | fix
+    if any(isinstance(value, list) for value in fix.values()):
+        raise PlannerError("bad_usage", "--fix describes your job here.", "Give each key one value.")
+    layout = plain_layout(model, cluster.devices, keys)
+    if layout.zero and "shard_size" not in keys and reading.optimizer_instances != 1:
+        instances = reading.optimizer_instances or cluster.nodes
+        if layout.replicas % instances:
+            message = f"{instances} copies of the sharded state do not divide the {layout.replicas} replicas."
+            raise PlannerError("illegal_layout", message, "Check the number of nodes.")
+        keys["shard_size"] = layout.replicas // instances
+    return keys
+
+
+def _notes(inputs: Inputs, reading: Reading, keys: dict[str, Any], names: set[str]) -> Iterator[str]:
+    devices, size = inputs.cluster.devices, _size(reading)
+    own = reading.devices or (reading.nodes or 0) * (reading.devices_per_node or 0)
+    if own and own != devices and "tp" not in keys.keys() - reading.layout.keys():
+        yield f"The file is written for {own} devices, and is priced on {devices}."
+    elif not names & _SIZE_KEYS and not size.keys() & {"nodes", "devices"}:
+        yield f"The file does not give the number of nodes, so the cluster's {inputs.cluster.nodes} is taken (--nodes)."
+    if "micro_batch" not in keys:
+        yield "The file does not give the micro-batch, so 1 is taken (--fix micro_batch=N)."
+    theirs, ours = reading.config or {}, inputs.model.config or {}
+    for key in _SHAPE_KEYS:
+        if key in theirs and key in ours and theirs[key] != ours[key]:
+            yield f"The file has {key}={theirs[key]}, but {inputs.model.name}, which is priced, has {ours[key]}."

@@ -1,0 +1,129 @@
+"""`planner profile`: a model's layer graph, read from its config or traced from its code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from planner.errors import PlannerError
+from planner.model.graph import Body, Model
+from planner.model.load import factory_of, find_document, is_factory, load_model
+from planner.plan.job import MAX_SEQ_LEN, Job
+from planner.runtime import require
+
+if TYPE_CHECKING:
+    from planner.runtime.trace.trace import Trace
+
+
+class Figures(NamedTuple):
+    """One sample through a layer, in 16 bits."""
+
+    forward_flops: float
+    saved_bytes: float
+    output_bytes: float
+
+
+@dataclass(frozen=True)
+class Profiled:
+    model: Model
+    seq_len: int | None
+    figures: dict[Body, Figures]
+    warnings: list[str]
+
+    def document(self) -> dict[str, Any]:
+        from planner.model.record import profile_of
+
+        document = profile_of(self.model)
+        for record, layer in zip(document["layers"], self.model.layers, strict=True):
+            record |= self.figures[layer.body]._asdict()
+        return document
+
+
+def resolve_model(spec: str | Path) -> Model:
+    """A model from a config or its folder, a profile, a plan, a built-in name, a Hugging Face id or file.py:factory.
+
+    Only the last runs code, and needs PyTorch.
+    """
+    return _traced(str(spec), None).model if is_factory(spec) else load_model(spec)
+
+
+def profile(
+    spec: str,
+    *,
+    seq_len: int | None = None,
+    from_code: bool = False,
+    measure: bool = False,
+    progress: Callable[[float], None] = lambda share: None,
+) -> Profiled:
+    if (seq_len or 0) > MAX_SEQ_LEN:
+        raise PlannerError("over_limit", f"--seq-len is over the limit of {MAX_SEQ_LEN:,} tokens.", "Shorten it.")
+    if from_code or measure or is_factory(spec):
+        trace = _traced(spec, seq_len)
+        model, warnings = trace.model, trace.warnings
+        if measure:
+            from planner.runtime.trace.measure import measure as measured
+
+            model = measured(trace, progress)
+    else:
+        model = load_model(spec)
+        idle = sum(op.parameters for op in model.layers[0].body.ops if op.name == "vision_tower")
+        warnings = [
+            f"The vision tower's {idle:,} parameters take memory but no time; --from-code adds an image."
+        ] * bool(idle)
+    model = _at_length(model, seq_len) if seq_len else model
+    return Profiled(model, model.default_seq_len, {body: figures_of(body, model) for body in model.bodies}, warnings)
+
+
+def _at_length(model: Model, seq_len: int) -> Model:
+    if model.default_seq_len is None:
+        raise PlannerError("bad_value", f"{model.name} has no sequences.", "Leave out --seq-len.")
+    if model.fixed_seq_len and seq_len != model.default_seq_len:
+        message = f"{model.name}'s graph holds only at {model.default_seq_len} tokens."
+        raise PlannerError("bad_value", message, "Trace its code again with this --seq-len.")
+    if seq_len > (model.max_seq_len or seq_len):
+        raise PlannerError("bad_value", f"{model.name} has {model.max_seq_len} positions.", "Shorten --seq-len.")
+    return replace(model, default_seq_len=seq_len)
+
+
+def _traced(spec: str, seq_len: int | None) -> Trace:
+    require("Tracing a model")
+    factory, config, name, source = spec, None, spec, None
+    if not is_factory(spec):
+        found = find_document(spec)
+        config, name, source = found.document, found.name, found.source
+        if "model_type" not in config:  # a profile or a plan says where its model came from
+            saved = load_model(spec)
+            factory, config, name = factory_of(saved) or "", saved.config, saved.name
+        if not (config or factory):
+            raise PlannerError("untraceable", f"{spec} names no config and no factory.", "Pass one of those.")
+
+    from planner.runtime.trace.trace import trace_config, trace_factory
+    from planner.runtime.user_module import FactoryFile
+
+    if config is None:
+        return trace_factory(FactoryFile.named(factory), seq_len)
+    trace = trace_config(config, name, seq_len)
+    return replace(trace, model=replace(trace.model, source=source))
+
+
+def figures_of(body: Body, model: Model, *, unfused: bool = False) -> Figures:
+    """Saved tensors are as traced, or else as the cost model counts them for transformers' own code."""
+    from planner.cluster.device import load_device
+    from planner.cost.constants import fitted_constants
+    from planner.cost.layer.kinds import mean_keys
+    from planner.cost.layer.operators import Setting, Shard, op_cost
+    from planner.cost.layer.roofline import kernels_of
+    from planner.cost.software import software_named
+
+    seq_len, flops = model.default_seq_len or 0, 0.0
+    job = Job(seq_len=model.default_seq_len, precision="bf16", attention="unfused" if unfused else "flash2")
+    for op in body.ops:
+        if op.kind in ("matmul", "conv"):
+            flops += 2 * op.rows.at(seq_len) * op.width_in * op.width_out
+        elif heads := op.attention:
+            flops += 2 * op.rows.at(seq_len) * mean_keys(op, job) * heads.heads * (heads.head_dim + heads.value_dim)
+    kernels = kernels_of(load_device("h100-sxm"), "bf16", fitted_constants())  # sizes are the same on any device
+    setting = Setting(kernels, software_named("pytorch"), job, Shard(), "trained", in_block=True)
+    return Figures(flops, sum(op_cost(op, setting).saved_bytes for op in body.ops), 2 * body.output.at(seq_len))

@@ -1,0 +1,1 @@
+"""`recommend`, `estimate`, `check`, `export` and `verify`."""

@@ -1,0 +1,116 @@
+"""Whether a saved plan still holds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from planner.cluster.load import load_cluster
+from planner.errors import PlannerError
+from planner.files import source_of
+from planner.plan.describe import layout_text, value_text
+from planner.plan.document import Plan
+from planner.plan.store import assignment_of, load_plan
+from planner.workflows.inputs.profile import resolve_model
+from planner.workflows.inputs.resolve import Inputs, inputs_of, with_settings
+from planner.workflows.planning.estimate import step_of
+from planner.workflows.planning.recommend import TOP, recommend_plan
+from planner.workflows.planning.to_plan import prediction_of
+
+ROUNDING = 1e-7  # saved figures have nine digits
+
+
+class Finding(NamedTuple):
+    kind: str  # input, launch, fit, prediction, beaten or decision
+    message: str
+
+
+class Verdict(NamedTuple):
+    findings: list[Finding]
+    fresh: Plan | None  # None if nothing can be planned any more
+
+
+def check_plan(path: Path, tolerance: float, *, exact: bool) -> Verdict:
+    saved = load_plan(path)
+    inputs, findings = _present_inputs(saved)
+    findings += _repriced(saved, tolerance + ROUNDING)
+    try:
+        fresh = recommend_plan(inputs, max(TOP, sum(each.kind != "trainer" for each in saved.alternatives)))
+    except PlannerError as error:
+        return Verdict([*findings, Finding("fit", f"Planning again fails: {error}")], None)
+    old_s, new_s = saved.prediction.step_time_s, fresh.prediction.step_time_s
+    differences = list(_differences(saved, fresh))
+    if differences and new_s < _present_s(saved, old_s) * (1 - tolerance - ROUNDING):
+        gain = _present_s(saved, old_s) / new_s - 1
+        findings.append(
+            Finding("beaten", f"A fresh plan is {gain:.1%} faster: {fresh.trainer}, {layout_text(fresh.layout)}.")
+        )
+    if exact:
+        findings += [Finding("decision", difference) for difference in differences]
+    return Verdict(findings, fresh)
+
+
+def _present_inputs(saved: Plan) -> tuple[Inputs, list[Finding]]:
+    """The plan's inputs, with those whose files have changed read again."""
+    inputs, findings = inputs_of(saved), []
+    again: dict[str, str] = {}
+    for part, source in (("model", saved.model.source), ("cluster", saved.cluster.source)):
+        if source is None:
+            continue
+        if not Path(source.path).is_file():
+            findings.append(Finding("input", f"The {part} file {source.path} is gone."))
+            if part == "model":
+                inputs = replace(inputs, model=replace(inputs.model, source=None))
+            else:
+                inputs = replace(inputs, cluster=inputs.cluster.model_copy(update={"source": None}))
+        elif source_of(Path(source.path)).sha256 != source.sha256:
+            findings.append(Finding("input", f"The {part} file {source.path} has changed."))
+            if part == "model":
+                inputs = replace(inputs, model=resolve_model(inputs.model.factory or source.path))
+            else:
+                inputs = replace(inputs, cluster=load_cluster(source.path))
+            again |= {key: value for key, value in saved.overrides.items() if key.startswith(part)}
+    return with_settings(inputs, again) if again else inputs, findings
+
+
+def _present_s(saved: Plan, otherwise_s: float) -> float:
+    try:
+        return step_of(saved).time_s
+    except PlannerError:
+        return otherwise_s
+
+
+def _repriced(saved: Plan, tolerance: float) -> Iterator[Finding]:
+    try:
+        now = prediction_of(step_of(saved))
+    except PlannerError as error:
+        yield Finding("launch", f"It no longer launches: {error}")
+        return
+    if not now.fits:
+        yield Finding("fit", f"It does not fit: its headroom is {now.headroom_gib:.1f} GiB.")
+    for key in ("step_time_s", "peak_memory_gib"):
+        old, new = getattr(saved.prediction, key), getattr(now, key)
+        if abs(new - old) > tolerance * abs(old):
+            moved = f" ({new / old - 1:+.1%})" if old else ""
+            yield Finding("prediction", f"prediction.{key} has moved: {old:.4g} -> {new:.4g}{moved}")
+
+
+def _differences(saved: Plan, fresh: Plan) -> Iterator[str]:
+    if saved.trainer != fresh.trainer:
+        yield f"trainer: {saved.trainer} -> {fresh.trainer}"
+    for key, old in vars(saved.layout).items():
+        if old != (new := getattr(fresh.layout, key)):
+            yield f"layout.{key}: {value_text(old) or 'balanced'} -> {value_text(new) or 'balanced'}"
+    if saved.layout != fresh.layout:
+        return
+    try:
+        same = assignment_of(saved) == assignment_of(fresh)
+    except PlannerError:
+        same = False
+    placed = {layer.name: layer for stage in fresh.stages for layer in stage.layers}
+    for layer in () if same else (layer for stage in saved.stages for layer in stage.layers):
+        for key in ("chunk", "recompute", "reshard", "offload"):
+            if (old := getattr(layer, key)) != (new := getattr(placed.get(layer.name), key, None)):
+                yield f"{layer.name}.{key}: {value_text(old)} -> {value_text(new)}"

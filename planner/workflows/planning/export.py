@@ -1,0 +1,165 @@
+"""Checks a saved plan against a trainer once more, and writes the files that launch it."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from planner.errors import PlannerError, suggest
+from planner.plan.document import Plan, Prediction
+from planner.plan.layout import Assignment
+from planner.plan.rules import meaning_objections, shape_objections
+from planner.plan.store import assignment_of, load_plan, plan_json, stage_objections
+from planner.targets.launch import nccl_env
+from planner.targets.launch.build import launch_files
+from planner.targets.launch.folder import Written, write_folder
+from planner.targets.registry import TARGETS, assignment_objections, objections, target_named
+from planner.targets.target import Case, Target
+from planner.workflows.inputs.resolve import Inputs, inputs_of, with_settings
+from planner.workflows.planning.estimate import priced
+from planner.workflows.planning.to_plan import plan_of
+
+NCCL, PLAN_FILE = "nccl", "plan.json"
+NOTICEABLE = 0.01  # a change of the predicted step time that is worth a note
+
+
+@dataclass(frozen=True)
+class Exported:
+    to: str
+    version: str | None
+    folder: Path
+    nodes: int
+    written: Written
+    prediction: Prediction  # of what was exported, priced afresh
+    notes: list[str]
+    warnings: list[str]
+
+
+def export_plan(
+    path: Path, to: str | None = None, folder: Path | None = None, *, slurm: bool = False, hosts: str | None = None
+) -> Exported:
+    """Nothing is written unless the trainer can run the whole plan."""
+    plan = load_plan(path)
+    to = (to or plan.trainer).strip().lower()
+    if to != NCCL and to not in TARGETS:
+        raise PlannerError("unknown_target", f"There is no target '{to}'.", suggest(to, [*TARGETS, NCCL]))
+    target = target_named(plan.trainer if to == NCCL else to)
+    inputs = _on_hosts(inputs_of(plan), hosts, path)
+    assignment = _with_own_buckets(target, plan, _with_own_loss(target, inputs, plan))
+    case = Case(inputs.model, inputs.cluster, inputs.job, assignment.layout)
+    if reasons := list(dict.fromkeys(_objections(target, case, assignment, plan))):
+        raise _refusal(target, inputs, path, reasons, hosts)
+    try:
+        fresh = plan_of(inputs, target.name, priced(inputs, target, assignment))
+    except PlannerError as error:
+        raise _refusal(target, inputs, path, [str(error)], hosts) from None
+    prediction = fresh.prediction
+    if plan.prediction.fits and not prediction.fits:
+        raise _refusal(target, inputs, path, [f"It no longer fits: {_shortfall(prediction)}."], hosts)
+    launch = launch_files(target, case, assignment, only_nccl=to == NCCL)
+    folder = folder or Path(f"{path.stem}-{to}")
+    if to == "pytorch":  # its training script applies the plan itself
+        if path.resolve() == (folder / PLAN_FILE).resolve():
+            raise PlannerError(
+                "unwritable_file", f"The export would overwrite {path}.", "Name another folder after -o."
+            )
+        launch.files[PLAN_FILE] = plan_json(fresh, folder)
+    return Exported(
+        to=to,
+        version=None if to == NCCL else target.version,
+        folder=folder,
+        nodes=inputs.cluster.nodes,
+        written=write_folder(folder, launch, slurm=slurm),
+        prediction=prediction,
+        notes=[*_differences(plan, target, assignment, prediction), *launch.notes, *_lossy_notes(plan)],
+        warnings=[] if prediction.fits else [f"The plan is predicted not to fit: {_shortfall(prediction)}."],
+    )
+
+
+def _lossy_notes(plan: Plan) -> list[str]:
+    return [f"It switches on {plan.lossy.method}, which is lossy: {plan.lossy.change}."] if plan.lossy else []
+
+
+def _on_hosts(inputs: Inputs, hosts: str | None, path: Path) -> Inputs:
+    moved = with_settings(inputs, {"hosts": hosts})
+    if moved.cluster.nodes != inputs.cluster.nodes:
+        command = _recommend_command(inputs, path, inputs.job.target, hosts)
+        raise PlannerError(
+            "bad_hosts",
+            f"--hosts names {moved.cluster.nodes} hosts, and {path} is for {inputs.cluster.nodes} nodes.",
+            f"Name {inputs.cluster.nodes}, or plan for these hosts: {command}",
+        )
+    return moved
+
+
+def _with_own_loss(target: Target, inputs: Inputs, plan: Plan) -> Assignment:
+    """Each trainer has its own loss kernels. Unless the user pinned one, a plan moves to the other's best."""
+    assignment, layout = assignment_of(plan), plan.layout
+    if target.name == plan.trainer or layout.loss in target.values("loss") or "loss" in inputs.job.fix:
+        return assignment
+    layouts = [replace(layout, loss=loss) for loss in ("fused", "chunked", "plain") if loss in target.values("loss")]
+    case = Case(inputs.model, inputs.cluster, inputs.job, layout)
+    return replace(
+        assignment, layout=min(layouts, key=lambda each: len(objections(target, replace(case, layout=each))))
+    )
+
+
+def _with_own_buckets(target: Target, plan: Plan, assignment: Assignment) -> Assignment:
+    """Bucket sizes that the search tuned for one trainer say nothing about another's."""
+    if target.name == plan.trainer or {"bucket_mib", "buckets"} & plan.job.fix.keys() or not plan.search:
+        return assignment
+    return replace(assignment, layout=replace(assignment.layout, bucket_mib=0, buckets=""))
+
+
+def _objections(target: Target, case: Case, assignment: Assignment, plan: Plan) -> Iterator[str]:
+    model, layout = case.model, case.layout
+    if shape := list(shape_objections(model, case.cluster.devices, case.job.global_batch or 0, layout)):
+        yield from shape  # the other rules take these for granted
+        return
+    yield from objections(target, case)
+    yield from meaning_objections(model, layout)
+    yield from nccl_env.objections(case)
+    yield from assignment_objections(target, case, assignment)
+    yield from stage_objections(plan, model)
+
+
+def _refusal(target: Target, inputs: Inputs, path: Path, reasons: list[str], hosts: str | None) -> PlannerError:
+    """Where no layout can help, as with an architecture that the trainer lacks, the remedy is another trainer."""
+    able = (
+        each.name
+        for each in (target, *TARGETS.values())
+        if not any(each.job_objections(inputs.model, inputs.cluster, inputs.job))
+    )
+    name = next(able, "any")
+    listed = f" {reasons[0]}" if len(reasons) == 1 else "".join(f"\n  {reason}" for reason in reasons)
+    lead = f"Plan again for {name}" if name == target.name else f"No layout of this job suits {target.name}. Use {name}"
+    remedy = f"{lead}: {_recommend_command(inputs, path, name, hosts)}"
+    return PlannerError("not_exportable", f"{path} cannot be exported to {target.name}.{listed}", remedy)
+
+
+def _recommend_command(inputs: Inputs, path: Path, target: str, hosts: str | None) -> str:
+    """It frees the plan's pinned keys, since one of them may be the obstacle."""
+    saved = f"./{path}" if str(path).startswith("-") else str(path)
+    words = ["planner", "recommend", saved, "--target", target, *(("--hosts", hosts) if hosts else ())]
+    if inputs.job.fix:
+        words += ["--fix", ",".join(f"{key}=any" for key in inputs.job.fix)]
+    return shlex.join([*words, "-o", f"{saved.removesuffix(path.suffix)}-{target}.json"])
+
+
+def _shortfall(prediction: Prediction) -> str:
+    if prediction.headroom_gib < 0:
+        return f"a device needs {prediction.peak_memory_gib:.1f} GiB, {-prediction.headroom_gib:.1f} more than it has"
+    return f"each host needs {prediction.host_memory_gib:,.0f} GiB, more than it has"
+
+
+def _differences(plan: Plan, target: Target, assignment: Assignment, prediction: Prediction) -> Iterator[str]:
+    if (loss := assignment.layout.loss) != plan.layout.loss:
+        yield f"{target.name} has no {plan.layout.loss} loss, so its {loss} one is used and priced."
+    saved = plan.prediction
+    if target.name != plan.trainer or abs(prediction.step_time_s - saved.step_time_s) > NOTICEABLE * saved.step_time_s:
+        yield (
+            f"As exported, a step takes {prediction.step_time_s:.3g} s and {prediction.peak_memory_gib:.1f} GiB; the "
+            f"plan says {saved.step_time_s:.3g} s and {saved.peak_memory_gib:.1f} GiB, with {plan.trainer}."
+        )
