@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from planner.plan.store import load_plan
     from planner.workflows.api import estimate, recommend
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Job", "Layout", "Plan", "PlannerError", "estimate", "load_cluster", "load_model", "load_plan", "recommend"]
 
 _HOMES = {
