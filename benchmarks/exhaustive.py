@@ -13,24 +13,27 @@ from planner.search.partition.chunk_sizes import Sizes, sizes_of
 from planner.search.partition.objective import Surrogate, total
 from planner.search.space.collective_options import collective_settings
 from planner.search.space.layer_strategies import Scheme, schemes_of
-from planner.search.space.layouts import Draft, Space
+from planner.search.space.layouts import Space
+from planner.targets.target import PartialLayout
 
 
-def drafts_of(space: Space) -> list[Draft]:
-    drafts = list(space.tensor_degrees())
+def partial_layouts_of(space: Space) -> list[PartialLayout]:
+    partials = list(space.tensor_degrees())
     for level in (
         space.context_degrees, space.pipeline_degrees, space.expert_degrees, space.sharding_kinds,
         space.micro_batches, space.switches, space.shardings, space.schedules,
     ):  # fmt: skip
-        drafts = [child for draft in drafts for child in level(draft)]
+        partials = [child for partial in partials for child in level(partial)]
     late = {"bucket_mib": 0, "buckets": "", "priority": False}
-    return [draft for draft in drafts if space.decided(draft, late)]
+    return [partial for partial in partials if space.decided(partial, late)]
 
 
-def layouts_of(space: Space, draft: Draft) -> list[Layout]:
+def layouts_of(space: Space, partial: PartialLayout) -> list[Layout]:
     """With each setting of the collectives."""
-    layout = Layout(**draft.keys)
-    return [replace(layout, **keys) for keys in collective_settings(space, draft, Surrogate(space.pricing, layout, 0))]
+    layout = Layout(**partial.keys)
+    return [
+        replace(layout, **keys) for keys in collective_settings(space, partial, Surrogate(space.pricing, layout, 0))
+    ]
 
 
 def splits_of(sizes: Sizes, blocks: int) -> Iterator[tuple[int, ...]]:
@@ -46,11 +49,11 @@ def counted(scheme: Scheme, most: int) -> list[Scheme]:
     return [scheme._replace(first=n) for n in range(1, most)] if scheme.leading and not scheme.first else [scheme]
 
 
-def assignments_of(space: Space, draft: Draft) -> Iterator[Assignment]:
-    model, schemes = space.model, list(schemes_of(space, draft, uniform=False))
+def assignments_of(space: Space, partial: PartialLayout) -> Iterator[Assignment]:
+    model, schemes = space.model, list(schemes_of(space, partial, uniform=False))
     inputs = next(index for index, layer in enumerate(model.layers) if layer.role == "block")
     heads = len(model.layers) - inputs - model.blocks
-    for layout in layouts_of(space, draft):
+    for layout in layouts_of(space, partial):
         ends = Strategy(reshard=layout.zero == 3)
         for blocks in splits_of(sizes_of(space.pricing, space.target, layout), model.blocks):
             for scheme in (each for kind in schemes for each in counted(kind, max(blocks))):

@@ -13,15 +13,16 @@ import time
 from collections.abc import Iterator
 from math import inf
 
-from exhaustive import assignments_of, counted, drafts_of, layouts_of
+from exhaustive import assignments_of, counted, layouts_of, partial_layouts_of
 
 from planner.cost.step import price
 from planner.plan.layout import Assignment, Strategy
 from planner.plan.split import balanced_blocks
 from planner.search.branch_and_bound import Goal, Searcher
 from planner.search.space.layer_strategies import schemes_of
-from planner.search.space.layouts import Draft, Space
+from planner.search.space.layouts import Space
 from planner.targets.registry import TARGETS
+from planner.targets.target import PartialLayout
 from planner.workflows.inputs.resolve import gather_inputs
 from planner.workflows.planning.to_plan import pricing_for
 
@@ -37,17 +38,19 @@ CASES = (
 )
 
 
-def balanced_assignments(space: Space, draft: Draft) -> Iterator[Assignment]:
+def balanced_assignments(space: Space, partial: PartialLayout) -> Iterator[Assignment]:
     model = space.model
     inputs = next(index for index, layer in enumerate(model.layers) if layer.role == "block")
-    for layout in layouts_of(space, draft):
+    for layout in layouts_of(space, partial):
         blocks, ends = (
             balanced_blocks(model.blocks, layout.pp, layout.virtual_stages),
             Strategy(reshard=layout.zero == 3),
         )
         if not all(blocks[1:-1] if space.target.empty_end_stages(layout) else blocks):
             continue
-        for scheme in (each for kind in schemes_of(space, draft, uniform=False) for each in counted(kind, max(blocks))):
+        for scheme in (
+            each for kind in schemes_of(space, partial, uniform=False) for each in counted(kind, max(blocks))
+        ):
             for option in scheme.options:
                 chosen = [scheme._replace(options=(option,)).at(place)[0] for count in blocks for place in range(count)]
                 heads = len(model.layers) - inputs - len(chosen)
@@ -63,8 +66,8 @@ def main() -> None:
         searcher = Searcher(pricing_for(inputs, target), target)
         found = searcher.search(Goal(margin)).best
         searched, count, best_s = time.process_time(), 0, inf
-        for draft in drafts_of(searcher.space):
-            for assignment in (assignments_of if blocks else balanced_assignments)(searcher.space, draft):
+        for partial in partial_layouts_of(searcher.space):
+            for assignment in (assignments_of if blocks else balanced_assignments)(searcher.space, partial):
                 step, count = price(searcher.pricing, assignment), count + 1
                 best_s = min(best_s, step.time_s) if step.fits(margin) else best_s
         assert found

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum
-from functools import partial
 from heapq import heappop, heappush
 from itertools import count
 from math import inf
@@ -18,8 +18,8 @@ from planner.plan.layout import DEFAULT_RANK_ORDER
 from planner.search.bounds.tree import Known, Node, Tree
 from planner.search.partition.ilp import Solution
 from planner.search.partition.problem import Candidate
-from planner.search.space.layouts import Draft, Keys, Space
-from planner.targets.target import Target
+from planner.search.space.layouts import Keys, Space
+from planner.targets.target import PartialLayout, Target
 
 SIMPLER = 0.001  # of the step: what each further technique must gain to be worth its trouble
 PIPELINE_TECHNIQUES = 5  # a pipeline counts as so many: it ties checkpoints and batch sizes to its stages
@@ -105,10 +105,10 @@ class Searcher:
             children = self._children[node.children] = list(node.children())
         return children
 
-    def candidate(self, draft: Draft, goal: Goal) -> Candidate:
-        key = ("candidate", goal.margin, goal.uniform, *sorted(draft.keys.items()))
+    def candidate(self, partial: PartialLayout, goal: Goal) -> Candidate:
+        key = ("candidate", goal.margin, goal.uniform, *sorted(partial.keys.items()))
         return self.known.once(
-            key, lambda: Candidate(self.space, self.known.chain, draft, goal.margin, uniform=goal.uniform)
+            key, lambda: Candidate(self.space, self.known.chain, partial, goal.margin, uniform=goal.uniform)
         )
 
 
@@ -137,7 +137,7 @@ class _Waiting(NamedTuple):
     priority: float
     order: int  # of arrival, which breaks ties
     bound_s: float
-    draft: Draft
+    partial: PartialLayout
     action: Callable[[], None]
     kind: Kind
 
@@ -164,20 +164,20 @@ class _Search:
             self._keep(start, inf)
         self._push_nodes(self.searcher.roots(self.goal), 0)
         while self.heap:
-            _, _, bound_s, draft, action, kind = heappop(self.heap)
+            _, _, bound_s, partial, action, kind = heappop(self.heap)
             if self._is_tired(kind) or bound_s * (1 - SURROGATE_ERROR * (kind is Kind.SOLUTION)) >= self._wanted_s(
-                draft.keys
+                partial.keys
             ):
-                self._leave(bound_s, draft)
+                self._leave(bound_s, partial)
             else:
                 action()
         kept = sorted(self.best.values(), key=lambda each: each.score_s)
         steps, own_s = [each.step for each in kept], kept[0].own_s if kept else inf
         return Outcome(steps, self.surrogate_s, own_s, self.bound_s, self.bounded, self.solved)
 
-    def _leave(self, bound_s: float, draft: Draft) -> None:
+    def _leave(self, bound_s: float, partial: PartialLayout) -> None:
         """Notes the least that what is left unexplored could score."""
-        self.bound_s = min(self.bound_s, bound_s * handicap(draft.keys))
+        self.bound_s = min(self.bound_s, bound_s * handicap(partial.keys))
 
     def _is_tired(self, kind: Kind) -> bool:
         effort, found = self.effort, len(self.best) >= self.goal.meshes
@@ -200,38 +200,40 @@ class _Search:
         own_s = self.best[mesh].score_s * (1 - self.effort.gap) if mesh in self.best else inf
         return min(self.cutoff_s, own_s) / handicap(keys)
 
-    def _push(self, bound_s: float, draft: Draft, action: Callable[[], None], kind: Kind) -> None:
+    def _push(self, bound_s: float, partial: PartialLayout, action: Callable[[], None], kind: Kind) -> None:
         """Leaves go ahead of the tree by the gap, and by more as the budget runs out: an early result prunes."""
         if bound_s >= self.cutoff_s and kind is not Kind.SOLUTION:
-            self._leave(bound_s, draft)
+            self._leave(bound_s, partial)
             return
-        priority = bound_s * handicap(draft.keys)
+        priority = bound_s * handicap(partial.keys)
         if kind is not Kind.NODE:
             priority *= 1 - self.effort.gap - HURRY * min(1, self.candidates / max(1, self.effort.candidates))
-        heappush(self.heap, _Waiting(priority, next(self.order), bound_s, draft, action, kind))
+        heappush(self.heap, _Waiting(priority, next(self.order), bound_s, partial, action, kind))
 
     def _push_nodes(self, nodes: Iterable[Node], least_s: float) -> None:
         for node in nodes:
             self.bounded += 1
             if (bound_s := max(least_s, node.bound_s)) < inf:
-                self._push(bound_s, node.draft, partial(self._open, node, bound_s), Kind.NODE)
+                self._push(bound_s, node.partial, functools.partial(self._open, node, bound_s), Kind.NODE)
 
     def _open(self, node: Node, bound_s: float) -> None:
         if node.children:
             self._push_nodes(self.searcher.below(node), bound_s)
             return
-        mesh = mesh_of(node.draft.keys)
+        mesh = mesh_of(node.partial.keys)
         self.per_mesh[mesh] += 1
         if mesh in self.best and self.per_mesh[mesh] > MESH_SHARE * self.effort.candidates:
-            self._leave(bound_s, node.draft)
+            self._leave(bound_s, node.partial)
             return
-        candidate = self.searcher.candidate(node.draft, self.goal)
+        candidate = self.searcher.candidate(node.partial, self.goal)
         self.candidates += bool(candidate.options) or not self.best
         if candidate.bound_s < inf:
-            self._push(candidate.bound_s, node.draft, partial(self._try, candidate, node.draft), Kind.CANDIDATE)
+            self._push(
+                candidate.bound_s, node.partial, functools.partial(self._try, candidate, node.partial), Kind.CANDIDATE
+            )
 
-    def _try(self, candidate: Candidate, draft: Draft) -> None:
-        wanted_s, effort = self._wanted_s(draft.keys), self.effort
+    def _try(self, candidate: Candidate, partial: PartialLayout) -> None:
+        wanted_s, effort = self._wanted_s(partial.keys), self.effort
         found, bound_s = [candidate.quick(wanted_s)], candidate.bound_s
         quick_s = found[0].step_s if found[0] else inf
         solves = effort.solves if self._may_stop or self.surrogate_s < inf or found[0] else HOPELESS_SOLVES
@@ -243,10 +245,10 @@ class _Search:
             bound_s = max(bound_s, proved_s)
             if solved and solved.step_s < quick_s * (1 - min(SIMPLER, effort.gap)):
                 found.append(candidate.evened(solved))
-        self._leave(bound_s, draft)
+        self._leave(bound_s, partial)
         for solution in filter(None, found):
             self.surrogate_s = min(self.surrogate_s, solution.step_s)
-            self._push(solution.step_s, draft, partial(self._price, candidate, solution), Kind.SOLUTION)
+            self._push(solution.step_s, partial, functools.partial(self._price, candidate, solution), Kind.SOLUTION)
 
     def _price(self, candidate: Candidate, solution: Solution) -> None:
         solution = candidate.evened(solution) if solution.ragged else solution

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from planner.plan.layout import Layout
-from planner.targets.target import Case
+from planner.targets.target import Case, reads
 
 
 def _is_ddp(layout: Layout) -> bool:
     return not layout.zero and layout.dp == layout.devices > 1
 
 
+@reads("dp", "tp", "pp", "cp", "zero", "compression")
 def hooks_belong_to_ddp(case: Case) -> str | None:
     layout = case.layout
     if layout.compression != "none" and not _is_ddp(layout):
@@ -21,6 +22,7 @@ def hooks_belong_to_ddp(case: Case) -> str | None:
     return None
 
 
+@reads("dp", "tp", "pp", "cp", "zero", "bucket_mib", "buckets", "compression")
 def listed_buckets_belong_to_ddp(case: Case) -> str | None:
     layout = case.layout
     if layout.buckets and (not _is_ddp(layout) or layout.bucket_mib or layout.compression != "none"):
@@ -28,10 +30,12 @@ def listed_buckets_belong_to_ddp(case: Case) -> str | None:
     return None
 
 
+@reads("buckets")
 def no_listed_buckets(case: Case) -> str | None:
     return "This trainer takes no list of buckets. Use the pytorch target." if case.layout.buckets else None
 
 
+@reads("dp", "tp", "pp", "cp", "shard_size", "bucket_mib", "buckets", "compression", "sync")
 def copies_train_apart(case: Case) -> str | None:
     layout = case.layout
     if layout.sync == "synchronous":
@@ -43,6 +47,7 @@ def copies_train_apart(case: Case) -> str | None:
     return None
 
 
+@reads("dp", "tp", "pp", "cp", "ep", "zero", "compression")
 def zeropp_needs_zero_3(case: Case) -> str | None:
     layout, job = case.layout, case.job
     if layout.compression != "zero++":
@@ -54,6 +59,7 @@ def zeropp_needs_zero_3(case: Case) -> str | None:
     return None
 
 
+@reads("zero", "compression")
 def megatron_narrows_fp32_gradients(case: Case) -> str | None:
     layout = case.layout
     if layout.compression != "none" and (case.job.precision not in ("bf16", "fp8") or layout.zero > 1):

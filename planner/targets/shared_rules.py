@@ -8,7 +8,7 @@ from typing import Any
 from planner.cluster.spec import Cluster
 from planner.model.graph import Model
 from planner.plan.job import Job
-from planner.targets.target import Case, JobRule
+from planner.targets.target import Case, JobRule, reads
 
 
 def model_type(model: Model) -> str:
@@ -50,6 +50,7 @@ def _nearest_divisor(count: int, degree: int) -> int:
     return next(divisor for divisor in range(min(degree, count), 0, -1) if count % divisor == 0)
 
 
+@reads("tp")
 def tp_divides_heads(case: Case) -> str | None:
     tp = case.layout.tp
     if tp > 1 and not case.model.attentions:
@@ -61,6 +62,7 @@ def tp_divides_heads(case: Case) -> str | None:
     return None
 
 
+@reads("tp")
 def tp_divides_kv_heads(case: Case) -> str | None:
     tp = case.layout.tp
     for attention in case.model.attentions:
@@ -70,12 +72,14 @@ def tp_divides_kv_heads(case: Case) -> str | None:
     return None
 
 
+@reads("cp")
 def cp_needs_a_decoder(case: Case) -> str | None:
     if case.layout.cp > 1 and (not is_decoder(case.model) or any(each.bias for each in case.model.attentions)):
         return f"Context parallelism needs causal attention with no added bias, unlike {case.model.name}'s. Use cp=1."
     return None
 
 
+@reads("cp")
 def cp_needs_plain_attention(case: Case) -> str | None:
     """PyTorch's context parallelism replaces `scaled_dot_product_attention`, and takes no mask but the causal one."""
     if case.layout.cp == 1:
@@ -86,6 +90,7 @@ def cp_needs_plain_attention(case: Case) -> str | None:
     return None
 
 
+@reads("cp")
 def cp_needs_fused_attention(case: Case) -> str | None:
     if case.layout.cp > 1 and (case.job.attention in ("unfused", "flash1") or case.job.precision == "fp32"):
         return "Context parallelism needs a fused attention kernel and 16-bit activations. Use cp=1."
@@ -94,6 +99,7 @@ def cp_needs_fused_attention(case: Case) -> str | None:
     return None
 
 
+@reads("cp")
 def cp_divides_the_sequence(case: Case) -> str | None:
     """Each rank takes one piece from the front and one from the back, which balances causal attention."""
     cp, seq_len = case.layout.cp, case.job.seq_len or 0
@@ -102,6 +108,7 @@ def cp_divides_the_sequence(case: Case) -> str | None:
     return None
 
 
+@reads("tp", "cp", "sequence_parallel")
 def sequence_parallel_divides_the_sequence(case: Case) -> str | None:
     layout, seq_len = case.layout, case.job.seq_len or 0
     pieces = layout.tp * (2 * layout.cp if layout.cp > 1 else 1)
@@ -113,6 +120,7 @@ def sequence_parallel_divides_the_sequence(case: Case) -> str | None:
     return None
 
 
+@reads("tp", "sequence_parallel", "overlap_tp")
 def tp_overlap_needs_sequence_parallel(case: Case) -> str | None:
     layout = case.layout
     if layout.overlap_tp and not layout.sequence_parallel:
@@ -122,6 +130,7 @@ def tp_overlap_needs_sequence_parallel(case: Case) -> str | None:
     return None
 
 
+@reads("tp", "ep", "etp")
 def no_expert_parallelism(case: Case) -> str | None:
     layout = case.layout
     if layout.ep > 1:
@@ -131,6 +140,7 @@ def no_expert_parallelism(case: Case) -> str | None:
     return None
 
 
+@reads("ep", "etp", "dispatcher")
 def deepep_needs_its_hardware(case: Case) -> str | None:
     layout, cluster = case.layout, case.cluster
     if layout.dispatcher != "deepep":
@@ -150,6 +160,7 @@ def deepep_needs_its_hardware(case: Case) -> str | None:
     return None
 
 
+@reads("dp", "pp", "virtual_stages", "micro_batch")
 def interleaving_takes_whole_groups(case: Case) -> str | None:
     layout = case.layout
     if layout.virtual_stages > 1 and (count := layout.micro_batches(case.job.global_batch or 0)) % layout.pp:
@@ -160,6 +171,7 @@ def interleaving_takes_whole_groups(case: Case) -> str | None:
     return None
 
 
+@reads("dp", "pp", "micro_batch", "schedule")
 def one_f_one_b_fills_the_pipeline(case: Case) -> str | None:
     layout = case.layout
     if layout.schedule == "1f1b" and 0 < (count := layout.micro_batches(case.job.global_batch or 0)) < layout.pp:
@@ -170,6 +182,7 @@ def one_f_one_b_fills_the_pipeline(case: Case) -> str | None:
     return None
 
 
+@reads("recompute", "schedule")
 def zero_bubble_keeps_activations(case: Case) -> str | None:
     """It splits the backward pass into several, and each would recompute the block and keep what it recomputed."""
     if case.layout.schedule == "zero-bubble" and (case.layout.recompute != "none" or case.job.compile):
@@ -177,6 +190,7 @@ def zero_bubble_keeps_activations(case: Case) -> str | None:
     return None
 
 
+@reads("cp", "shard_size")
 def fsdp_shards_over_cp(case: Case) -> str | None:
     layout = case.layout
     if layout.shard_size % layout.cp:
@@ -187,12 +201,14 @@ def fsdp_shards_over_cp(case: Case) -> str | None:
     return None
 
 
+@reads("zero", "bucket_mib")
 def buckets_belong_to_ddp(case: Case) -> str | None:
     if case.layout.bucket_mib and case.layout.zero:
         return "FSDP2 reduces one block at a time and has no bucket size. Use bucket_mib=0, or zero=0."
     return None
 
 
+@reads("dp", "tp", "cp", "shard_size", "in_network")
 def process_wide_in_network(case: Case) -> str | None:
     """NCCL_COLLNET_ENABLE holds for every group of the process, so it cannot pick one of two that cross nodes."""
     layout = case.layout

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, NamedTuple, cast
 
 from planner.cluster.spec import Cluster
 from planner.model.graph import Model
 from planner.plan.job import Choice, Job
 from planner.plan.layout import Layout
+
+MESH_KEYS = frozenset({"dp", "tp", "pp", "cp", "ep", "etp", "cp_kind"})
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,25 @@ class Case:
 
 
 JobRule = Callable[[Model, Cluster, Job], str | None]
-Rule = Callable[[Case], str | None]  # why the layout cannot run, and what would; None if it can
+Check = Callable[[Case], str | None]  # why the layout cannot run, and what would; None if it can
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """One of a trainer's demands on a layout, with the layout's keys that it reads."""
+
+    check: Check
+    keys: frozenset[str]
+
+    def __call__(self, case: Case) -> str | None:
+        return self.check(case)
+
+
+def reads(*keys: str) -> Callable[[Check], Rule]:
+    """A decorator that makes a rule. For a derived value such as `replicas`, name the keys that it comes from."""
+    if unknown := set(keys) - {each.name for each in fields(Layout)}:
+        raise ValueError(f"A layout has no key {', '.join(sorted(unknown))}.")
+    return lambda check: Rule(check, frozenset(keys))
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,8 +60,7 @@ class Target:
     uneven_stages: bool
     empty_end_stages: Callable[[Layout], bool]  # whether the embedding or the head may have a chunk to itself
     job_rules: tuple[JobRule, ...]  # whatever the layout
-    mesh_rules: tuple[Rule, ...]  # read only dp, tp, pp, cp, ep, etp and cp_kind, so that the search can ask early
-    rules: tuple[Rule, ...]  # all the rest
+    rules: tuple[Rule, ...]  # the most basic first
     accepts: Mapping[str, tuple[Choice, ...]] = field(default_factory=dict)  # legal too, but never faster or smaller
 
     def values(self, key: str) -> tuple[Choice, ...]:
@@ -52,7 +71,56 @@ class Target:
         return filter(None, (rule(model, cluster, job) for rule in self.job_rules))
 
     def mesh_objections(self, case: Case) -> Iterator[str]:
-        return filter(None, (rule(case) for rule in self.mesh_rules))
+        return filter(None, (rule(case) for rule in self.rules if rule.keys <= MESH_KEYS))
 
     def combination_objections(self, case: Case) -> Iterator[str]:
-        return filter(None, (rule(case) for rule in self.rules))
+        return filter(None, (rule(case) for rule in self.rules if not rule.keys <= MESH_KEYS))
+
+
+class _DecidedKeys:
+    """Stands in for a layout. Reading a key that is not yet decided raises AttributeError."""
+
+    devices = Layout.devices
+    chunks = Layout.chunks
+    replicas = Layout.replicas
+    expert_replicas = Layout.expert_replicas
+    micro_batches = Layout.micro_batches
+
+    def __init__(self, keys: dict[str, Any]) -> None:
+        self.__dict__ = keys
+
+
+class PartialLayout(NamedTuple):
+    """Some of a layout's keys, and the trainer's rules that need more of them to give a verdict."""
+
+    keys: dict[str, Any]
+    waiting: tuple[tuple[str, Rule], ...]  # each rule after the key that it waits for
+
+    @classmethod
+    def empty(cls, target: Target, first_key: str = "tp") -> PartialLayout:
+        """No key decided. Every rule is first asked once `first_key` is."""
+        return cls({}, tuple((first_key, rule) for rule in target.rules))
+
+    def decided(self, more: dict[str, Any], model: Model, cluster: Cluster, job: Job) -> PartialLayout | None:
+        """This layout with more keys; None if a rule refuses it.
+
+        A rule is asked before all of its keys are decided, as it can often refuse on the first few. It waits when it
+        reads a key that it declared and that is still open. Any other missing attribute is a fault in the rule.
+        """
+        keys = self.keys | more
+        layout = _DecidedKeys(keys)
+        case = Case(model, cluster, job, cast(Layout, layout))
+        waiting = []
+        for entry in self.waiting:
+            if entry[0] not in keys:
+                waiting.append(entry)
+                continue
+            rule = entry[1]
+            try:
+                if rule.check(case):
+                    return None
+            except AttributeError as missing:
+                if missing.obj is not layout or missing.name not in rule.keys:
+                    raise
+                waiting.append((missing.name, rule))
+        return PartialLayout(keys, tuple(waiting))

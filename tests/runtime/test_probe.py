@@ -6,13 +6,13 @@ import pytest
 from planner import PlannerError, load_cluster
 from planner.cluster.save import save_cluster
 from planner.cost.network.collectives import collective_s
-from planner.runtime.verify.probe import Reading, Timings
+from planner.runtime.verify.probe import ProbeReading, Timings
 from planner.workflows.measurements.collective_runs import spread_span
 from planner.workflows.measurements.probe import described
 
 SIZES = tuple(4.0**power for power in range(6, 15))
-CPU = Reading("cpu", 16, 16, 1, 1, (0, 0), True, 0.3, 0.1, 1e10, [])
-H100 = Reading("NVIDIA H100 80GB HBM3", 79.2, 2000, 8, 132, (9, 0), True, 600, 50, 2.5e12, [])
+CPU = ProbeReading("cpu", 16, 16, 1, 1, (0, 0), True, 0.3, 0.1, 1e10, [])
+H100 = ProbeReading("NVIDIA H100 80GB HBM3", 79.2, 2000, 8, 132, (9, 0), True, 600, 50, 2.5e12, [])
 
 
 def timings(op, ranks, nodes, latency_s, bytes_s):

@@ -6,7 +6,7 @@ from functools import cache
 from math import inf
 
 import pytest
-from exhaustive import assignments_of, drafts_of, surrogate_s
+from exhaustive import assignments_of, partial_layouts_of, surrogate_s
 
 from planner.cluster.load import changed, cluster_from
 from planner.cost.step import price
@@ -62,16 +62,16 @@ def searcher_for(inputs, target):
     return Searcher(pricing_for(inputs, target), target)
 
 
-def tight_margin(pricing, draft, rng):
+def tight_margin(pricing, partial, rng):
     """One at which this layout just about fits without recomputation, or needs some."""
-    step = price(pricing, implied_assignment(pricing.model, Layout(**draft.keys)))
+    step = price(pricing, implied_assignment(pricing.model, Layout(**partial.keys)))
     spare = max(stage.memory_bytes["activations"] for stage in step.stages) / step.capacity_bytes(step.fullest)
     return 1 - step.fill + spare * rng.uniform(-0.2, 0.8)
 
 
-def least_by_brute_force(space, draft, margin):
+def least_by_brute_force(space, partial, margin):
     surrogate_of = cache(lambda layout: Surrogate(space.pricing, layout, margin))
-    return min((surrogate_s(surrogate_of(each.layout), each) for each in assignments_of(space, draft)), default=inf)
+    return min((surrogate_s(surrogate_of(each.layout), each) for each in assignments_of(space, partial)), default=inf)
 
 
 @pytest.mark.parametrize("seeds", [range(start, start + 50) for start in range(0, 300, 50)], ids=str)
@@ -80,11 +80,11 @@ def test_the_ilp_finds_the_optimum_of_brute_force(seeds):
     for seed in seeds:
         inputs, target, rng = instance(seed)
         searcher = searcher_for(inputs, target)
-        drafts = drafts_of(searcher.space)
-        draft = rng.choice([each for each in drafts if each.keys["pp"] > 1 or seed % 4 == 0] or drafts)
-        margin = tight_margin(searcher.pricing, draft, rng)
-        expected_s = least_by_brute_force(searcher.space, draft, margin)
-        candidate = searcher.candidate(draft, Goal(margin))
+        partials = partial_layouts_of(searcher.space)
+        partial = rng.choice([each for each in partials if each.keys["pp"] > 1 or seed % 4 == 0] or partials)
+        margin = tight_margin(searcher.pricing, partial, rng)
+        expected_s = least_by_brute_force(searcher.space, partial, margin)
+        candidate = searcher.candidate(partial, Goal(margin))
         solution = candidate.solve(inf, 0, 60, None)[0] if candidate.options else None
         assert (solution.step_s if solution else inf) == pytest.approx(expected_s, rel=2e-5), seed
         assert candidate.bound_s <= expected_s * (1 + 1e-9), seed
@@ -98,9 +98,9 @@ def test_the_ilp_finds_the_optimum_of_brute_force(seeds):
 def test_the_search_prunes_nothing_that_could_win(seed):
     inputs, target, rng = instance(seed, most_blocks=3, devices=(2,))
     searcher = searcher_for(inputs, target)
-    drafts = drafts_of(searcher.space)
-    margin = tight_margin(searcher.pricing, rng.choice(drafts), rng)
-    optima_s = [(least_by_brute_force(searcher.space, draft, margin), handicap(draft.keys)) for draft in drafts]
+    partials = partial_layouts_of(searcher.space)
+    margin = tight_margin(searcher.pricing, rng.choice(partials), rng)
+    optima_s = [(least_by_brute_force(searcher.space, partial, margin), handicap(partial.keys)) for partial in partials]
     outcome = searcher.search(Goal(margin, EXACT))
     assert outcome.surrogate_s >= min(optima_s)[0] * (1 - 1e-9)
     found_s = min(outcome.surrogate_s, outcome.best.time_s) if outcome.best else inf
@@ -126,13 +126,13 @@ def test_no_bound_exceeds_the_price(seed):
     margin, checked = rng.uniform(0, 0.7), 0
     every = list(leaves(Tree(searcher.known, margin, uniform=False).roots()))
     for leaf, above_s in rng.sample(every, min(25, len(every))):
-        candidate = searcher.candidate(leaf.draft, Goal(margin))
+        candidate = searcher.candidate(leaf.partial, Goal(margin))
         if solution := candidate.quick(inf):
             checked += 1
             assert above_s <= price(searcher.pricing, candidate.assignment(solution)).time_s * (1 + 1e-9), (
-                leaf.draft.keys
+                leaf.partial.keys
             )
-            assert leaf.bound_s <= solution.step_s * 1.02, leaf.draft.keys  # it takes the mean stage for the first
+            assert leaf.bound_s <= solution.step_s * 1.02, leaf.partial.keys  # it takes the mean stage for the first
     assert checked
 
 
@@ -140,14 +140,14 @@ def test_no_bound_exceeds_the_price(seed):
 def test_more_memory_or_bandwidth_is_never_slower(seed):
     inputs, target, rng = instance(seed, most_blocks=8)
     searcher = searcher_for(inputs, target)
-    margin = tight_margin(searcher.pricing, rng.choice(drafts_of(searcher.space)), rng)
+    margin = tight_margin(searcher.pricing, rng.choice(partial_layouts_of(searcher.space)), rng)
     wider = changed(inputs.cluster, nic_gbps=2 * inputs.cluster.nic_gbps)
 
     def optimum_s(searcher, margin):
         """Of the surrogate, over every layout."""
         best_s = inf
         for leaf, _ in sorted(leaves(Tree(searcher.known, margin, uniform=False).roots()), key=lambda each: each[0][0]):
-            if leaf.bound_s < best_s and (candidate := searcher.candidate(leaf.draft, Goal(margin))).bound_s < best_s:
+            if leaf.bound_s < best_s and (candidate := searcher.candidate(leaf.partial, Goal(margin))).bound_s < best_s:
                 solution, _ = candidate.solve(best_s, 0, 60, None)
                 best_s = min(best_s, solution.step_s if solution else inf)
         return best_s

@@ -33,7 +33,7 @@ class Timings(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Reading:
+class ProbeReading:
     """What one rank measured."""
 
     product: str
@@ -49,16 +49,16 @@ class Reading:
     collectives: list[Timings]
 
 
-def probe_ranks(timeout_s: float) -> list[Reading]:
+def probe_ranks(timeout_s: float) -> list[ProbeReading]:
     """On the ranks that torchrun started, or else on one for each local GPU."""
     return run_on_ranks(_probe, launched_ranks() or max(usable_gpus(), 1), timeout_s)
 
 
-def _probe(device: torch.device) -> Reading:
+def _probe(device: torch.device) -> ProbeReading:
     is_gpu, ranks = device.type == "cuda", dist.get_world_size()
     per_node = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
     bf16 = not is_gpu or torch.cuda.is_bf16_supported(including_emulation=False)
-    return Reading(
+    return ProbeReading(
         *product_of(device),
         product_of(torch.device("cpu"))[1],
         per_node,

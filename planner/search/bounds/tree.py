@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import partial
 from math import inf
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,7 +18,8 @@ from planner.search.bounds.relaxation import Flow, Frame, Pipeline, bound_s, flo
 from planner.search.bounds.tables import Passing, Sharding, Totals, floor, scaled
 from planner.search.partition.chunk_sizes import Chain
 from planner.search.space.layer_strategies import schemes_of
-from planner.search.space.layouts import Draft, Keys, Space
+from planner.search.space.layouts import Keys, Space
+from planner.targets.target import PartialLayout
 
 HUGE_BATCH = 2**24  # a micro-batch whose fixed costs vanish: no smaller one is quicker per sample
 T = TypeVar("T")
@@ -26,7 +27,7 @@ T = TypeVar("T")
 
 class Node(NamedTuple):
     bound_s: float
-    draft: Draft
+    partial: PartialLayout
     children: Callable[[], Iterable[Node]] | None  # a leaf has every key but those that the ILP chooses
 
 
@@ -50,55 +51,56 @@ class Known:
             self._memo[key] = compute()
         return self._memo[key]  # type: ignore[no-any-return]
 
-    def children(self, level: Callable[[Draft], Iterable[Draft]], draft: Draft) -> list[Draft]:
-        return self.once((level.__name__, *draft.keys.values()), lambda: list(level(draft)))
+    def children(
+        self, level: Callable[[PartialLayout], Iterable[PartialLayout]], partial: PartialLayout
+    ) -> list[PartialLayout]:
+        return self.once((level.__name__, *partial.keys.values()), lambda: list(level(partial)))
 
-    def only(self, draft: Draft, *names: str) -> Draft:
-        """The draft less all other keys, so that what follows from these is worked out once."""
-        return Draft({name: draft.keys[name] for name in names if name in draft.keys}, draft.rules)
+    def only(self, partial: PartialLayout, *names: str) -> PartialLayout:
+        """The partial layout less all other keys, so that what follows from these is worked out once."""
+        return PartialLayout({name: partial.keys[name] for name in names if name in partial.keys}, partial.waiting)
 
-    def per_sample(self, draft: Draft) -> Passing:
+    def per_sample(self, partial: PartialLayout) -> Passing:
         degrees = ("tp", "cp", "cp_kind", "ep", "etp")
-        shape = self.only(draft, *degrees, "pp") if self.space.cluster.groups else self.only(draft, *degrees)
+        shape = self.only(partial, *degrees, "pp") if self.space.cluster.groups else self.only(partial, *degrees)
 
         def compute() -> Passing:
             keys = {"cp": 1, "cp_kind": "ring", "ep": 1, "etp": 1} | shape.keys
-            drafts = self.space.switches(Draft(shape.keys, self.space.root.rules))
-            tables = [self.totals.passing(keys | each.keys | {"micro_batch": HUGE_BATCH}) for each in drafts]
+            partials = self.space.switches(PartialLayout(shape.keys, self.space.root.waiting))
+            tables = [self.totals.passing(keys | each.keys | {"micro_batch": HUGE_BATCH}) for each in partials]
             return scaled(floor(tables), 1 / HUGE_BATCH) if tables else ()
 
         return self.once(("per sample", *shape.keys.items()), compute)
 
-    def shardings(self, kind: Draft, room_bytes: float) -> list[tuple[Keys, Sharding]]:
+    def shardings(self, kind: PartialLayout, room_bytes: float) -> list[tuple[Keys, Sharding]]:
         """Those whose state fits the stages' room. Fewer shards only hold more, so none is tried once one fails."""
         fitting, too_few = [], 0
         for each in self.children(self.space.shardings, kind):
             if each.keys["shard_size"] > too_few:
-                table = self.once(("table", *each.keys.values()), partial(self.totals.sharding, each.keys))
+                table = self.once(("table", *each.keys.values()), functools.partial(self.totals.sharding, each.keys))
                 if table[1].resident_bytes < room_bytes and table[1].host_fill <= 1:
                     fitting.append((each.keys, table))
                 elif not each.keys["local_weights"]:
                     too_few = each.keys["shard_size"]
         return fitting
 
-    def schedules(self, draft: Draft) -> list[tuple[Keys, Flow]]:
-        pp, count = draft.keys["pp"], self.micro_batches(draft.keys)
+    def schedules(self, partial: PartialLayout) -> list[tuple[Keys, Flow]]:
+        pp, count = partial.keys["pp"], self.micro_batches(partial.keys)
 
         def compute() -> list[tuple[Keys, Flow]]:
-            sizes = Draft(
-                self.only(draft, "dp", "pp", "micro_batch").keys, tuple(("pp", r) for _, r in self.space.root.rules)
-            )
+            unasked = PartialLayout.empty(self.space.target, first_key="pp")
+            sizes = unasked._replace(keys=self.only(partial, "dp", "pp", "micro_batch").keys)
             chosen = [self.only(each, "virtual_stages", "schedule").keys for each in self.space.schedules(sizes)]
             return [(keys, flow_of(Shape(keys["schedule"], pp, keys["virtual_stages"], count))) for keys in chosen]
 
         return self.once(("schedules", pp, count), compute)
 
-    def best_flow(self, draft: Draft) -> Flow | None:
+    def best_flow(self, partial: PartialLayout) -> Flow | None:
         def compute() -> Flow | None:
-            flows = [flow for _, flow in self.schedules(draft)]
+            flows = [flow for _, flow in self.schedules(partial)]
             return Flow._make(map(min, flows[0], *flows)) if flows else None
 
-        return self.once(("flow", draft.keys["pp"], self.micro_batches(draft.keys)), compute)
+        return self.once(("flow", partial.keys["pp"], self.micro_batches(partial.keys)), compute)
 
     def fewest_blocks(self, layout: Layout, rounds: int, *, uniform: bool) -> tuple[int, int]:
         """Of the common blocks, on any inner rank and on any rank at all."""
@@ -128,26 +130,30 @@ class Tree:
         self.straggling = self.pricing.straggling(Layout(dp=self.pricing.cluster.devices))
 
     def roots(self) -> Iterator[Node]:
-        for draft in self.space.tensor_degrees():
-            yield Node(self._spread_s(draft), draft, partial(self._contexts, draft))
+        for partial in self.space.tensor_degrees():
+            yield Node(self._spread_s(partial), partial, functools.partial(self._contexts, partial))
 
-    def _spread_s(self, draft: Draft) -> float:
+    def _spread_s(self, partial: PartialLayout) -> float:
         """The work, spread over all devices with nothing lost. Mixed hardware has no pace until it has stages."""
-        keys, cluster = draft.keys, self.pricing.cluster
+        keys, cluster = partial.keys, self.pricing.cluster
         if cluster.groups and "pp" not in keys:
             return 0
-        if not (table := self.known.per_sample(draft)):
+        if not (table := self.known.per_sample(partial)):
             return inf if "ep" in keys else 0
         ranks = keys["tp"] * keys.get("cp", 1)
         return float(table[0].time_s * ranks * self.pricing.global_batch / cluster.devices * self.straggling)
 
-    def _contexts(self, parent: Draft) -> Iterator[Node]:
-        for draft in self.known.children(self.space.context_degrees, parent):
-            yield Node(self._spread_s(draft), draft, partial(self._pipelines, draft))
+    def _contexts(self, parent: PartialLayout) -> Iterator[Node]:
+        for partial in self.known.children(self.space.context_degrees, parent):
+            yield Node(self._spread_s(partial), partial, functools.partial(self._pipelines, partial))
 
-    def _pipelines(self, parent: Draft) -> Iterator[Node]:
-        for draft in self.known.children(self.space.pipeline_degrees, parent):
-            yield Node(self._spread_s(draft) * self._stretch(draft.keys), draft, partial(self._experts, draft))
+    def _pipelines(self, parent: PartialLayout) -> Iterator[Node]:
+        for partial in self.known.children(self.space.pipeline_degrees, parent):
+            yield Node(
+                self._spread_s(partial) * self._stretch(partial.keys),
+                partial,
+                functools.partial(self._experts, partial),
+            )
 
     def _stretch(self, keys: Keys) -> float:
         """By the smallest bubble: that of the smallest micro-batches in the most chunks."""
@@ -158,22 +164,26 @@ class Tree:
         count = self.pricing.global_batch // keys["dp"]
         return float(1 + flow_of(Shape("1f1b", pp, 1, count)).bubble * pp / (count * rounds))
 
-    def _experts(self, parent: Draft) -> Iterator[Node]:
-        for draft in self.known.children(self.space.expert_degrees, parent):
-            yield Node(self._spread_s(draft) * self._stretch(draft.keys), draft, partial(self._batches, draft))
+    def _experts(self, parent: PartialLayout) -> Iterator[Node]:
+        for partial in self.known.children(self.space.expert_degrees, parent):
+            yield Node(
+                self._spread_s(partial) * self._stretch(partial.keys),
+                partial,
+                functools.partial(self._batches, partial),
+            )
 
-    def _batches(self, mesh: Draft) -> Iterator[Node]:
+    def _batches(self, mesh: PartialLayout) -> Iterator[Node]:
         known, per_sample = self.known, self.known.per_sample(mesh)
         for kind in known.children(self.space.sharding_kinds, mesh):
             if not (branch := self._branch(kind)):
                 continue
-            for draft in known.children(self.space.micro_batches, kind):
-                if flow := known.best_flow(draft):
-                    table = scaled(per_sample, draft.keys["micro_batch"])
-                    least_s = bound_s(branch.frame, known.micro_batches(draft.keys), table, branch.least, flow)
-                    yield Node(least_s, draft, partial(self._switches, draft, branch, flow))
+            for partial in known.children(self.space.micro_batches, kind):
+                if flow := known.best_flow(partial):
+                    table = scaled(per_sample, partial.keys["micro_batch"])
+                    least_s = bound_s(branch.frame, known.micro_batches(partial.keys), table, branch.least, flow)
+                    yield Node(least_s, partial, functools.partial(self._switches, partial, branch, flow))
 
-    def _branch(self, kind: Draft) -> Branch | None:
+    def _branch(self, kind: PartialLayout) -> Branch | None:
         pricing, pp = self.pricing, kind.keys["pp"]
         if pp not in self._rooms_bytes:
             layout = Layout(dp=pricing.cluster.devices // pp, pp=pp)
@@ -198,37 +208,39 @@ class Tree:
         least = floor([table for _, table in shardings])
         return Branch(frame, shardings, (least[0], least[1]))
 
-    def _switches(self, parent: Draft, branch: Branch, flow: Flow) -> Iterator[Node]:
+    def _switches(self, parent: PartialLayout, branch: Branch, flow: Flow) -> Iterator[Node]:
         count = self.known.micro_batches(parent.keys)
-        for draft, table in self.known.once(("switches", *parent.keys.values()), partial(self._undominated, parent)):
+        for partial, table in self.known.once(
+            ("switches", *parent.keys.values()), functools.partial(self._undominated, parent)
+        ):
             least_s = bound_s(branch.frame, count, table, branch.least, flow)
-            yield Node(least_s, draft, partial(self._shardings, draft, branch, table, flow))
+            yield Node(least_s, partial, functools.partial(self._shardings, partial, branch, table, flow))
 
-    def _undominated(self, parent: Draft) -> list[tuple[Draft, Passing]]:
+    def _undominated(self, parent: PartialLayout) -> list[tuple[PartialLayout, Passing]]:
         """Sequence parallelism and the loss cost nothing beyond their tables, so a worse table need not be tried."""
-        kept: list[tuple[Draft, Passing]] = []
-        for draft in self.space.switches(parent):
-            table = self.known.totals.passing(draft.keys)
-            rivals = (other for rival, other in kept if all(rival.keys[k] == draft.keys[k] for k in _BUFFERED))
+        kept: list[tuple[PartialLayout, Passing]] = []
+        for partial in self.space.switches(parent):
+            table = self.known.totals.passing(partial.keys)
+            rivals = (other for rival, other in kept if all(rival.keys[k] == partial.keys[k] for k in _BUFFERED))
             if not any(all(map(_no_worse, other, table)) for other in rivals):
-                kept.append((draft, table))
+                kept.append((partial, table))
         return kept
 
-    def _shardings(self, parent: Draft, branch: Branch, table: Passing, flow: Flow) -> Iterator[Node]:
+    def _shardings(self, parent: PartialLayout, branch: Branch, table: Passing, flow: Flow) -> Iterator[Node]:
         count = self.known.micro_batches(parent.keys)
         for keys, sharding in branch.shardings:
             least_s = bound_s(branch.frame, count, table, sharding, flow)
-            draft = Draft(parent.keys | keys, parent.rules)
-            yield Node(least_s, draft, partial(self._schedules, draft, branch.frame, table, sharding))
+            partial = PartialLayout(parent.keys | keys, parent.waiting)
+            yield Node(least_s, partial, functools.partial(self._schedules, partial, branch.frame, table, sharding))
 
-    def _schedules(self, parent: Draft, frame: Frame, table: Passing, sharding: Sharding) -> Iterator[Node]:
+    def _schedules(self, parent: PartialLayout, frame: Frame, table: Passing, sharding: Sharding) -> Iterator[Node]:
         count, layout = self.known.micro_batches(parent.keys), Layout(**parent.keys)
         hops_s = self._hops_s(layout) if layout.pp > 1 else []
         for keys, flow in self.known.schedules(parent):
             shape = Shape(keys["schedule"], layout.pp, keys["virtual_stages"], count)
             pipeline = self._pipeline(shape, layout, hops_s, table, frame) if hops_s else None
             least_s = bound_s(frame, count, table, sharding, flow, pipeline)
-            yield Node(least_s, Draft(parent.keys | keys, parent.rules), None)
+            yield Node(least_s, PartialLayout(parent.keys | keys, parent.waiting), None)
 
     def _hops_s(self, layout: Layout) -> list[float]:
         """A send from each stage to the next."""

@@ -20,7 +20,8 @@ from planner.search.partition.objective import Surrogate
 from planner.search.partition.patterns import Patterns, strategies_of
 from planner.search.space.collective_options import collective_settings
 from planner.search.space.layer_strategies import Scheme, schemes_of
-from planner.search.space.layouts import Draft, Space
+from planner.search.space.layouts import Space
+from planner.targets.target import PartialLayout
 
 EVENING_MOVES = 24
 COUNTS = 12  # of leading blocks; a stage with more blocks tries about so many counts
@@ -37,16 +38,16 @@ class Bounded(NamedTuple):
 class Candidate:
     """`uniform` keeps to balanced blocks, one strategy for all layers and default collectives."""
 
-    def __init__(self, space: Space, chain: Chain, draft: Draft, margin: float, *, uniform: bool) -> None:
+    def __init__(self, space: Space, chain: Chain, partial: PartialLayout, margin: float, *, uniform: bool) -> None:
         self.space, self.chain, self.uniform = space, chain, uniform
         self._later: list[tuple[float, Iterator[Bounded]]] = []  # higher counts, with a bound on them all
-        self.options = sorted(self._bounded(draft, margin), key=lambda option: option.least.step_s)
+        self.options = sorted(self._bounded(partial, margin), key=lambda option: option.least.step_s)
         self.bound_s = self.options[0].least.step_s if self.options else inf
 
-    def _bounded(self, draft: Draft, margin: float) -> Iterator[Bounded]:
+    def _bounded(self, partial: PartialLayout, margin: float) -> Iterator[Bounded]:
         space = self.space
         late = {key: (choices(space.fix, key) or [getattr(Layout, key)])[0] for key in _LATE_KEYS}
-        if (whole := space.decided(draft, late)) is None:
+        if (whole := space.decided(partial, late)) is None:
             return
         layout = Layout(**whole.keys)
         plain, schemes = Surrogate(space.pricing, layout, margin), list(schemes_of(space, whole, uniform=self.uniform))

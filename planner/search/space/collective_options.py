@@ -10,19 +10,20 @@ from planner.cost.network.collectives import in_network_available
 from planner.cost.network.process_groups import FORCED_OPS, Call
 from planner.plan.keys import choices
 from planner.search.partition.objective import Surrogate
-from planner.search.space.layouts import Draft, Keys, Space
+from planner.search.space.layouts import Keys, Space
+from planner.targets.target import PartialLayout
 
 WORTH_FORCING = 0.02  # an algorithm must shorten some call by this share
 
 
-def collective_settings(space: Space, draft: Draft, surrogate: Surrogate) -> Iterator[Keys]:
+def collective_settings(space: Space, partial: PartialLayout, surrogate: Surrogate) -> Iterator[Keys]:
     """NCCL takes one algorithm per operation, which every group of the process must then be able to run."""
     calls = list(_calls(surrogate))
     options: dict[str, Sequence[Any]] = {op: _algorithms(space, op, calls) for op in FORCED_OPS}
     options["in_network"] = [kind for kind in space.named("in_network") if _switches_reduce(surrogate, kind)]
     for values in product(*options.values()):
         keys = dict(zip(options, values, strict=True))
-        if keys["in_network"] == "none" or space.decided(draft, keys):
+        if keys["in_network"] == "none" or space.decided(partial, keys):
             yield keys
 
 

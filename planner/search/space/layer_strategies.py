@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from planner.plan.keys import choices
 from planner.plan.layout import Strategy
-from planner.search.space.layouts import Draft, Keys, Space
+from planner.search.space.layouts import Keys, Space
+from planner.targets.target import PartialLayout
 
 
 class Scheme(NamedTuple):
@@ -29,9 +30,9 @@ def reshards(space: Space, keys: Keys) -> tuple[bool, ...]:
     return (False, True) if keys["zero"] == 3 and free else (keys["zero"] == 3,)
 
 
-def schemes_of(space: Space, draft: Draft, *, uniform: bool) -> Iterator[Scheme]:
+def schemes_of(space: Space, partial: PartialLayout, *, uniform: bool) -> Iterator[Scheme]:
     """A scheme with `leading` and no `first` stands for every count."""
-    keys, target = draft.keys, space.target
+    keys, target = partial.keys, space.target
     pins, counts = choices(space.fix, "recompute"), choices(space.fix, "recompute_layers")
     named: list[Any] = [] if counts and 0 not in counts else space.named("recompute")
     mixes = target.per_layer != "none" and (pins is None or "mixed" in pins) and counts != [0]
@@ -39,7 +40,7 @@ def schemes_of(space: Space, draft: Draft, *, uniform: bool) -> Iterator[Scheme]
 
     def legal(recompute: str, recompute_layers: int = 0, offload_layers: int = 0) -> bool:
         decisions = {"recompute": recompute, "recompute_layers": recompute_layers, "offload_layers": offload_layers}
-        return space.decided(draft, decisions) is not None
+        return space.decided(partial, decisions) is not None
 
     if keys["offload"] == "activations":
         if "none" in named and legal("none", 0, 1):

@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import islice, product
 from math import isqrt
-from typing import Any, NamedTuple, cast
+from typing import Any
 
 from planner.cluster.topology import levels
 from planner.cost.pricing import Pricing
 from planner.plan.keys import choices
 from planner.plan.layout import DEFAULT_RANK_ORDER, Layout
 from planner.plan.lossy import usual_period
-from planner.targets.target import Case, Rule, Target
+from planner.targets.target import PartialLayout, Target
 
 Keys = dict[str, Any]
 
@@ -31,23 +31,6 @@ _NEEDS = {
     "cp_kind": "cp", "rank_order": "pp", "schedule": "pp", "sequence_parallel": "tp", "overlap_tp": "tp",
     "overlap_experts": "ep", "dispatcher": "ep",
 }  # fmt: skip
-
-
-class Draft(NamedTuple):
-    """Some of a layout's keys, and the trainer's rules that need more of them to give a verdict."""
-
-    keys: Keys
-    rules: tuple[tuple[str, Rule], ...]  # each with a key that it waits for
-
-
-class _Undecided:
-    """Stands in for a layout. Reading a key that is not yet decided raises AttributeError."""
-
-    devices, chunks, replicas, expert_replicas = Layout.devices, Layout.chunks, Layout.replicas, Layout.expert_replicas
-    micro_batches = Layout.micro_batches
-
-    def __init__(self, keys: Keys) -> None:
-        self.__dict__ = keys
 
 
 @cache
@@ -72,28 +55,17 @@ class Space:
         self.pricing, self.target, self.fix, self.wide = pricing, target, fix, wide
         self.model, self.cluster = pricing.model, pricing.cluster
         self.job = pricing.job.model_copy(update={"attention": pricing.asked_attention})
-        self.root = Draft({}, tuple(("tp", rule) for rule in (*target.mesh_rules, *target.rules)))
+        self.root = PartialLayout.empty(target)
         self.tiers = levels(self.cluster)
 
-    def decided(self, draft: Draft, keys: Keys) -> Draft | None:
-        """The draft with these keys too; None if a rule refuses it."""
-        keys = draft.keys | keys
-        case, waiting = Case(self.model, self.cluster, self.job, cast(Layout, _Undecided(keys))), []
-        for needed, rule in draft.rules:
-            if needed not in keys:
-                waiting.append((needed, rule))
-                continue
-            try:
-                if rule(case):
-                    return None
-            except AttributeError as undecided:
-                waiting.append((undecided.name or needed, rule))
-        return Draft(keys, tuple(waiting))
+    def decided(self, partial: PartialLayout, keys: Keys) -> PartialLayout | None:
+        """The partial layout with these keys too; None if a rule refuses it."""
+        return partial.decided(keys, self.model, self.cluster, self.job)
 
-    def each(self, draft: Draft, **options: Sequence[Any]) -> Iterator[Draft]:
+    def each(self, partial: PartialLayout, **options: Sequence[Any]) -> Iterator[PartialLayout]:
         """The legal ones among all combinations."""
         combinations = (dict(zip(options, values, strict=True)) for values in product(*options.values()))
-        return filter(None, (self.decided(draft, keys) for keys in combinations))
+        return filter(None, (self.decided(partial, keys) for keys in combinations))
 
     def counts(self, key: str, possible: Sequence[int], usual: Iterable[int] | None = None) -> list[int]:
         """The pinned values that are possible, or else the usual ones."""
@@ -110,37 +82,37 @@ class Space:
             return list(self.target.offers.get(key, (default,)))
         return [value for value in self.target.values(key) if value in pins]
 
-    def tensor_degrees(self) -> Iterator[Draft]:
+    def tensor_degrees(self) -> Iterator[PartialLayout]:
         """None at all if a pin that only the leaves look at can never hold."""
         reductions = [kind for kind in self.named("in_network") if kind == "none" or self.cluster.in_network_groups]
         possible = divisors(self.cluster.devices) if reductions and self.named("priority") else ()
         return self.each(self.root, tp=self.counts("tp", possible))
 
-    def context_degrees(self, draft: Draft) -> Iterator[Draft]:
-        possible = divisors(self.cluster.devices // draft.keys["tp"]) if self.model.attentions else (1,)
+    def context_degrees(self, partial: PartialLayout) -> Iterator[PartialLayout]:
+        possible = divisors(self.cluster.devices // partial.keys["tp"]) if self.model.attentions else (1,)
         usual = (cp for cp in possible if cp == 1 or self.pricing.seq_len >= cp * LEAST_CONTEXT_TOKENS)
         for cp in self.counts("cp", possible, usual):
-            yield from self.each(draft, cp=[cp], cp_kind=self.named("cp_kind", {"cp": cp}))
+            yield from self.each(partial, cp=[cp], cp_kind=self.named("cp_kind", {"cp": cp}))
 
-    def pipeline_degrees(self, draft: Draft) -> Iterator[Draft]:
-        left = self.cluster.devices // (draft.keys["tp"] * draft.keys["cp"])
+    def pipeline_degrees(self, partial: PartialLayout) -> Iterator[PartialLayout]:
+        left = self.cluster.devices // (partial.keys["tp"] * partial.keys["cp"])
         possible = [
             pp for pp in divisors(left) if pp <= self.model.blocks + 2 and self.pricing.global_batch % (left // pp) == 0
         ]
         for pp in self.counts("pp", possible, (pp for pp in possible if pp <= MOST_STAGES)):
-            yield from self.each(draft, pp=[pp], dp=self.counts("dp", [left // pp]))
+            yield from self.each(partial, pp=[pp], dp=self.counts("dp", [left // pp]))
 
-    def expert_degrees(self, draft: Draft) -> Iterator[Draft]:
+    def expert_degrees(self, partial: PartialLayout) -> Iterator[PartialLayout]:
         if not self.model.experts:
-            yield from self.each(draft, ep=self.counts("ep", [1]), etp=[1])
+            yield from self.each(partial, ep=self.counts("ep", [1]), etp=[1])
             return
-        stage = self.cluster.devices // draft.keys["pp"]
-        for etp in self.counts("etp", divisors(stage), dict.fromkeys((1, draft.keys["tp"]))):
+        stage = self.cluster.devices // partial.keys["pp"]
+        for etp in self.counts("etp", divisors(stage), dict.fromkeys((1, partial.keys["tp"]))):
             possible = [ep for ep in divisors(stage // etp) if self.model.experts % ep == 0]
             usual = possible if etp == 1 or self.model.experts <= FEW_EXPERTS or "etp" in self.fix else [1]
-            yield from self.each(draft, ep=self.counts("ep", possible, usual), etp=[etp])
+            yield from self.each(partial, ep=self.counts("ep", possible, usual), etp=[etp])
 
-    def sharding_kinds(self, mesh: Draft) -> Iterator[Draft]:
+    def sharding_kinds(self, mesh: PartialLayout) -> Iterator[PartialLayout]:
         """With one replica there is nothing to shard, but a trainer's sharded mode still keeps its state otherwise."""
         zeros = sorted(self.named("zero"))
         if self.pricing.software.sharding == "fsdp" and {2, 3} <= set(zeros):
@@ -153,18 +125,18 @@ class Space:
         state_bytes = BYTES_PER_PARAMETER * self.model.parameters / self.cluster.devices
         if state_bytes < LEAST_OFFLOADED_BYTES and "offload" not in self.fix and not self.wide:
             offloads = [kind for kind in offloads if kind in ("none", "activations")]
-        for draft in self.each(mesh, zero=zeros, offload=offloads, **lossy):
-            usual = usual_period(draft.keys["sync"])  # a longer period is always faster, so it is never searched
+        for partial in self.each(mesh, zero=zeros, offload=offloads, **lossy):
+            usual = usual_period(partial.keys["sync"])  # a longer period is always faster, so it is never searched
             periods = [each for each in choices(self.fix, "sync_period") or [usual] if each != 1]
-            yield from self.each(draft, sync_period=periods if usual > 1 else [1])
+            yield from self.each(partial, sync_period=periods if usual > 1 else [1])
 
     def _allowed(self, key: str) -> list[str]:
         default = getattr(Layout, key)
         return [value for value in self.named(key) if value == default or value in self.job.allow]
 
-    def shardings(self, draft: Draft) -> Iterator[Draft]:
+    def shardings(self, partial: PartialLayout) -> Iterator[PartialLayout]:
         """Shard sizes and rank orders. Gradients overlap wherever the trainer can overlap them."""
-        keys = draft.keys
+        keys = partial.keys
         inner = keys["tp"] * keys["cp"]
         orders = self.named("rank_order", keys)
         reorders = self.tiers or 2 * inner <= self.cluster.domain_devices < self.cluster.devices
@@ -174,7 +146,7 @@ class Space:
         if len(orders) > 1 and (keys["dp"] == 1 or unlike or not reorders):
             orders = [DEFAULT_RANK_ORDER]
         options = {"shard_size": self._shard_sizes(keys), "local_weights": self.named("local_weights")}
-        for placed in self.each(draft, rank_order=orders, **options):
+        for placed in self.each(partial, rank_order=orders, **options):
             overlaps = self.named("overlap_grads") or [True] * (keys["dp"] * keys["cp"] == 1)
             if first := next(self.each(placed, overlap_grads=overlaps), None):
                 yield first
@@ -195,34 +167,34 @@ class Space:
         usual = {replicas, *(aligned - {1}), *thinned(wider, 2 if each_pass else 16)}
         return self.counts("shard_size", possible, sorted(usual, reverse=True))
 
-    def micro_batches(self, draft: Draft) -> Iterator[Draft]:
-        possible = divisors(self.pricing.global_batch // draft.keys["dp"])
+    def micro_batches(self, partial: PartialLayout) -> Iterator[PartialLayout]:
+        possible = divisors(self.pricing.global_batch // partial.keys["dp"])
         usual = sorted({*thinned(possible, 1.2), possible[-1]})
-        return self.each(draft, micro_batch=self.counts("micro_batch", possible, usual))
+        return self.each(partial, micro_batch=self.counts("micro_batch", possible, usual))
 
-    def switches(self, draft: Draft) -> Iterator[Draft]:
+    def switches(self, partial: PartialLayout) -> Iterator[PartialLayout]:
         """The keys that change a layer's kernels and what they wait for. Tensor traffic overlaps wherever it can."""
-        options = {key: self.named(key, draft.keys) for key in ("overlap_experts", "dispatcher")}
-        for each in self.each(draft, sequence_parallel=self.named("sequence_parallel", draft.keys), **options):
-            overlaps = list(self.each(each, overlap_tp=sorted(self.named("overlap_tp", draft.keys), reverse=True)))
+        options = {key: self.named(key, partial.keys) for key in ("overlap_experts", "dispatcher")}
+        for each in self.each(partial, sequence_parallel=self.named("sequence_parallel", partial.keys), **options):
+            overlaps = list(self.each(each, overlap_tp=sorted(self.named("overlap_tp", partial.keys), reverse=True)))
             for overlap in overlaps if self.wide else overlaps[:1]:
                 yield from self.each(overlap, loss=self.named("loss"))
 
-    def schedules(self, draft: Draft) -> Iterator[Draft]:
+    def schedules(self, partial: PartialLayout) -> Iterator[PartialLayout]:
         """GPipe is tried only where 1F1B, which is as fast and holds less, is refused."""
-        pp, split = draft.keys["pp"], choices(self.fix, "split")
+        pp, split = partial.keys["pp"], choices(self.fix, "split")
         possible = range(1, (self.model.blocks + 2) // pp + 1) if pp > 1 else range(1, 2)
         if split and all(split):
             rounds = [v for v in possible if any(str(each).count("/") + 1 == v * pp for each in split)]
             rounds = self.counts("virtual_stages", rounds)
         else:
             rounds = self.counts("virtual_stages", possible, self._usual_rounds(pp))
-        names = self.named("schedule", draft.keys)
+        names = self.named("schedule", partial.keys)
         for v in rounds:
             looped = [name for name in names if name == "zero-bubble" or (name == "interleaved" and v > 1)]
             plain = [name for name in names if name in ("1f1b", "gpipe") and v == 1]
-            yield from islice(self.each(draft, virtual_stages=[v], schedule=plain), 1)
-            yield from self.each(draft, virtual_stages=[v], schedule=looped)
+            yield from islice(self.each(partial, virtual_stages=[v], schedule=plain), 1)
+            yield from self.each(partial, virtual_stages=[v], schedule=looped)
 
     def _usual_rounds(self, pp: int) -> list[int]:
         """Up to four, and beyond that those that share the blocks out most evenly."""

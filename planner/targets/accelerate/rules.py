@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from planner.targets import lossy_rules, shared_rules
 from planner.targets.huggingface import rules as huggingface
-from planner.targets.target import Case, Target
+from planner.targets.target import Case, Target, reads
 
 
+@reads("pp")
 def _has_no_pipeline(case: Case) -> str | None:
     return "Accelerate trains without a pipeline. Use pp=1." if case.layout.pp > 1 else None
 
 
+@reads("tp", "cp")
 def _cp_goes_through_sdpa(case: Case) -> str | None:
     layout = case.layout
     if layout.cp > 1 and (layout.tp > 1 or not case.model.config or case.job.attention == "flash3"):
@@ -18,6 +20,7 @@ def _cp_goes_through_sdpa(case: Case) -> str | None:
     return None
 
 
+@reads("dp", "cp", "shard_size")
 def _cp_excludes_bare_replicas(case: Case) -> str | None:
     layout = case.layout
     if layout.cp > 1 and layout.dp > 1 and layout.shard_size == layout.cp:
@@ -25,6 +28,7 @@ def _cp_excludes_bare_replicas(case: Case) -> str | None:
     return None
 
 
+@reads("dp", "tp", "zero", "shard_size", "offload")
 def _tp_is_applied_at_load(case: Case) -> str | None:
     """transformers splits the model as it loads it, and then applies FSDP2 itself, in one way."""
     layout = case.layout
@@ -37,6 +41,7 @@ def _tp_is_applied_at_load(case: Case) -> str | None:
     return None
 
 
+@reads("dp", "cp", "zero", "shard_size", "offload")
 def _fsdp_has_ranks_to_shard_over(case: Case) -> str | None:
     layout = case.layout
     if layout.zero and layout.shard_size == 1 and layout.replicas > 1:
@@ -46,6 +51,7 @@ def _fsdp_has_ranks_to_shard_over(case: Case) -> str | None:
     return None
 
 
+@reads("zero", "offload")
 def _sharding_suits_the_optimizer(case: Case) -> str | None:
     layout, job = case.layout, case.job
     if job.optimizer == "adafactor" and layout.zero:
@@ -55,6 +61,7 @@ def _sharding_suits_the_optimizer(case: Case) -> str | None:
     return None
 
 
+@reads("zero", "recompute")
 def _someone_recomputes(case: Case) -> str | None:
     layout = case.layout
     if layout.recompute != "none" and not layout.zero and not huggingface.can_checkpoint_itself(case.model):
@@ -84,7 +91,7 @@ ACCELERATE = Target(
         shared_rules.job_takes("Hugging Face Trainer", "mtp_layers", 0),
         huggingface.adapters_suit_the_model,
     ),
-    mesh_rules=(
+    rules=(
         _has_no_pipeline,
         shared_rules.no_expert_parallelism,
         shared_rules.tp_divides_heads,
@@ -96,8 +103,6 @@ ACCELERATE = Target(
         shared_rules.cp_needs_fused_attention,
         shared_rules.cp_divides_the_sequence,
         _cp_goes_through_sdpa,
-    ),
-    rules=(
         lossy_rules.no_listed_buckets,
         shared_rules.fsdp_shards_over_cp,
         _cp_excludes_bare_replicas,

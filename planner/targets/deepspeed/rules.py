@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from planner.targets import lossy_rules, shared_rules
 from planner.targets.huggingface import rules as huggingface
-from planner.targets.target import Case, Target
+from planner.targets.target import Case, Target, reads
 
 AUTOEP_FAMILIES = ("deepseek_v2", "deepseek_v3", "mixtral", "qwen2_moe", "qwen3_moe")
 # In a pipeline the layers split themselves, as those of Megatron-DeepSpeed do for these families.
 PIPELINE_TP_FAMILIES = ("bloom", "gpt2", "gpt_neox", "llama")
 
 
+@reads("tp", "pp")
 def _something_splits_the_layers(case: Case) -> str | None:
     layout = case.layout
     if layout.tp == 1:
@@ -27,6 +28,7 @@ def _something_splits_the_layers(case: Case) -> str | None:
     return None
 
 
+@reads("dp", "tp", "pp", "cp", "ep", "etp")
 def _autoep_stands_alone(case: Case) -> str | None:
     layout = case.layout
     if case.model.experts and layout.etp != layout.tp:
@@ -40,6 +42,7 @@ def _autoep_stands_alone(case: Case) -> str | None:
     return None
 
 
+@reads("tp", "pp", "cp", "cp_kind")
 def _ulysses_stands_alone(case: Case) -> str | None:
     layout = case.layout
     if layout.cp == 1:
@@ -59,6 +62,7 @@ def _ulysses_stands_alone(case: Case) -> str | None:
     return None
 
 
+@reads("pp", "zero")
 def _pipeline_refuses_zero_2(case: Case) -> str | None:
     layout = case.layout
     if layout.pp > 1 and layout.zero > 1:
@@ -66,12 +70,14 @@ def _pipeline_refuses_zero_2(case: Case) -> str | None:
     return None
 
 
+@reads("tp", "zero")
 def _autotp_refuses_zero_3(case: Case) -> str | None:
     if case.layout.tp > 1 and case.layout.zero == 3:
         return "transformers cannot load a model under both AutoTP and ZeRO-3. Use zero=2, or tp=1."
     return None
 
 
+@reads("dp", "cp", "zero", "shard_size")
 def _zero_spans_all_replicas(case: Case) -> str | None:
     layout = case.layout
     if layout.zero and layout.shard_size != layout.replicas:
@@ -84,6 +90,7 @@ def _zero_spans_all_replicas(case: Case) -> str | None:
     return None
 
 
+@reads("dp", "pp", "cp", "zero", "overlap_grads")
 def _overlap_needs_zero_hooks(case: Case) -> str | None:
     layout = case.layout
     if layout.overlap_grads and layout.replicas > 1 and (layout.pp > 1 or not layout.zero):
@@ -91,6 +98,7 @@ def _overlap_needs_zero_hooks(case: Case) -> str | None:
     return None
 
 
+@reads("dp", "tp", "pp", "cp", "ep", "zero", "local_weights")
 def _local_weights_need_zero_3(case: Case) -> str | None:
     layout, per_node = case.layout, case.cluster.devices_per_node
     if layout.local_weights and (layout.zero < 3 or layout.replicas < layout.devices or layout.devices <= per_node):
@@ -100,6 +108,7 @@ def _local_weights_need_zero_3(case: Case) -> str | None:
     return None
 
 
+@reads("zero", "offload")
 def _offload_suits_the_stage(case: Case) -> str | None:
     layout = case.layout
     if layout.offload == "none":
@@ -111,6 +120,7 @@ def _offload_suits_the_stage(case: Case) -> str | None:
     return None
 
 
+@reads("dp", "tp", "pp", "cp", "ep", "zero")
 def _sharding_suits_the_optimizer(case: Case) -> str | None:
     layout, optimizer = case.layout, case.job.optimizer
     if optimizer == "adafactor" and layout.zero:
@@ -122,12 +132,14 @@ def _sharding_suits_the_optimizer(case: Case) -> str | None:
     return None
 
 
+@reads("pp", "recompute")
 def _someone_recomputes(case: Case) -> str | None:
     if case.layout.recompute != "none" and case.layout.pp == 1 and not huggingface.can_checkpoint_itself(case.model):
         return f"Outside a pipeline, DeepSpeed leaves recomputation to the model, and {case.model.name} has no switch."
     return None
 
 
+@reads("zero", "bucket_mib")
 def _buckets_belong_to_zero(case: Case) -> str | None:
     if case.layout.bucket_mib and not case.layout.zero:
         return "DeepSpeed takes a bucket size only under ZeRO. Use bucket_mib=0, or zero=1."
@@ -158,7 +170,7 @@ DEEPSPEED = Target(
         shared_rules.job_takes("DeepSpeed", "mtp_layers", 0),
         huggingface.adapters_suit_the_model,
     ),
-    mesh_rules=(
+    rules=(
         shared_rules.tp_divides_heads,
         shared_rules.tp_divides_kv_heads,
         _something_splits_the_layers,
@@ -167,8 +179,6 @@ DEEPSPEED = Target(
         shared_rules.cp_needs_fused_attention,
         _ulysses_stands_alone,
         huggingface.adapters_need_whole_matmuls,
-    ),
-    rules=(
         lossy_rules.no_listed_buckets,
         _pipeline_refuses_zero_2,
         _autotp_refuses_zero_3,

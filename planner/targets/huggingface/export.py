@@ -8,7 +8,7 @@ from typing import Any
 from planner.files import to_json
 from planner.model.architecture import architecture_of
 from planner.plan.lossy import POWERSGD_RANK, POWERSGD_WARMUP_STEPS
-from planner.targets.launch.parts import LEARNING_RATE, OUTPUT_DIR, TRAIN_STEPS, Setting, attention_kernel, render
+from planner.targets.launch.parts import LEARNING_RATE, OUTPUT_DIR, TRAIN_STEPS, UserSetting, attention_kernel, render
 from planner.targets.target import Case
 
 ARGUMENTS_FILE, PEFT_FILE = "training_arguments.json", "peft_config.json"
@@ -27,8 +27,8 @@ HEADS = {
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
-def settings(case: Case) -> tuple[Setting, ...]:
-    weights = Setting("MODEL", "The model to start from: its folder or its Hugging Face id", required=False)
+def settings(case: Case) -> tuple[UserSetting, ...]:
+    weights = UserSetting("MODEL", "The model to start from: its folder or its Hugging Face id", required=False)
     return (*[weights] * bool(case.model.config), LEARNING_RATE, TRAIN_STEPS, OUTPUT_DIR)
 
 

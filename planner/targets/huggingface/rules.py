@@ -6,7 +6,7 @@ from planner.cluster.spec import Cluster
 from planner.model.graph import Model
 from planner.plan.job import Job
 from planner.targets.shared_rules import is_decoder, model_type
-from planner.targets.target import Case
+from planner.targets.target import Case, reads
 
 # The families that have a `base_model_tp_plan` in transformers 5.27.1 and whose attention it splits by heads.
 SPLITTABLE = frozenset({
@@ -26,12 +26,14 @@ def adapters_suit_the_model(model: Model, cluster: Cluster, job: Job) -> str | N
     return None
 
 
+@reads("tp")
 def tp_has_a_plan(case: Case) -> str | None:
     if case.layout.tp > 1 and model_type(case.model) not in SPLITTABLE:
         return f"transformers has no plan that splits {case.model.name} by attention heads. Use tp=1."
     return None
 
 
+@reads("tp", "pp", "ep")
 def adapters_need_whole_matmuls(case: Case) -> str | None:
     layout = case.layout
     if case.job.adapter != "none" and layout.tp * layout.pp * layout.ep > 1:
@@ -41,6 +43,7 @@ def adapters_need_whole_matmuls(case: Case) -> str | None:
     return None
 
 
+@reads("tp", "pp", "cp", "loss")
 def chunked_loss_needs_liger(case: Case) -> str | None:
     layout = case.layout
     if layout.loss != "chunked":

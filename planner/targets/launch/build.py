@@ -7,7 +7,7 @@ from importlib import import_module
 
 from planner.plan.layout import Assignment
 from planner.targets.launch import nccl_env, scripts
-from planner.targets.launch.parts import Beside, Export, Exporter, Setting
+from planner.targets.launch.parts import Beside, Export, Exporter, UserSetting
 from planner.targets.target import Case, Target
 
 SETTINGS_FILE, ENVIRONMENT_FILE, LAUNCH_FILE, SLURM_FILE = "settings.sh", "nccl.sh", "launch.sh", "slurm.sh"
@@ -16,7 +16,7 @@ SETTINGS_FILE, ENVIRONMENT_FILE, LAUNCH_FILE, SLURM_FILE = "settings.sh", "nccl.
 @dataclass(frozen=True)
 class LaunchFiles:
     files: dict[str, str]  # name → text
-    settings: list[Setting]
+    settings: list[UserSetting]
     notes: list[str]
 
 

@@ -12,7 +12,7 @@ from planner.targets.target import Case
 
 
 @dataclass(frozen=True)
-class Setting:
+class UserSetting:
     """A value that only the user knows. It is a variable of `settings.sh`, which the launcher exports."""
 
     name: str
@@ -28,12 +28,12 @@ class Beside:
     name: str
 
 
-Word = str | Setting | Beside  # a plain string reaches the program as it is: the launcher quotes it
+Word = str | UserSetting | Beside  # a plain string reaches the program as it is: the launcher quotes it
 
-SCRIPT = Setting("TRAIN_SCRIPT", "The path of your training script")
-LEARNING_RATE = Setting("LEARNING_RATE", "The peak learning rate")
-TRAIN_STEPS = Setting("TRAIN_STEPS", "Optimizer steps in the whole run")
-OUTPUT_DIR = Setting("OUTPUT_DIR", "The folder for checkpoints and logs, which every node must see")
+SCRIPT = UserSetting("TRAIN_SCRIPT", "The path of your training script")
+LEARNING_RATE = UserSetting("LEARNING_RATE", "The peak learning rate")
+TRAIN_STEPS = UserSetting("TRAIN_STEPS", "Optimizer steps in the whole run")
+OUTPUT_DIR = UserSetting("OUTPUT_DIR", "The folder for checkpoints and logs, which every node must see")
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Export:
     files: Mapping[str, str] = field(default_factory=dict)  # name → text; a second export replaces them
     program: Sequence[Word] = (SCRIPT,)
     arguments: Sequence[Sequence[Word]] = ()  # one line of the script each
-    settings: Sequence[Setting] = ()  # those that the files read from the environment
+    settings: Sequence[UserSetting] = ()  # those that the files read from the environment
     environment: Mapping[str, str | Beside | None] = field(default_factory=dict)  # None unsets a variable
     notes: Sequence[str] = ()  # what the user must still do or know
 

@@ -12,19 +12,19 @@ from planner.cluster.hostlist import compress
 from planner.cluster.hosts import Seat, rank_map
 from planner.cluster.spec import Cluster
 from planner.cluster.topology import host_order
-from planner.targets.launch.parts import Beside, Export, Setting, Word, render
+from planner.targets.launch.parts import Beside, Export, UserSetting, Word, render
 from planner.targets.target import Case
 
 MARK = "Written by planner export"
 SLURM_SETTINGS = (
-    Setting("ACCOUNT", "For slurm.sh: the account to charge, if your cluster has accounts", required=False),
-    Setting("PARTITION", "For slurm.sh: the partition, if not the default one", required=False),
-    Setting("TIME_LIMIT", "For slurm.sh: the time limit, as 24:00:00", required=False),
+    UserSetting("ACCOUNT", "For slurm.sh: the account to charge, if your cluster has accounts", required=False),
+    UserSetting("PARTITION", "For slurm.sh: the partition, if not the default one", required=False),
+    UserSetting("TIME_LIMIT", "For slurm.sh: the time limit, as 24:00:00", required=False),
 )
 
 
 def _word(word: Word) -> str:
-    if isinstance(word, Setting):
+    if isinstance(word, UserSetting):
         return f'"${word.name}"'
     if isinstance(word, Beside):
         return f'"$here"/{shlex.quote(word.name)}' if word.name else '"$here"'
@@ -43,9 +43,9 @@ def _plain(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9._-]+", "-", name).strip("-")[:60] or "model"
 
 
-def settings_of(export: Export) -> list[Setting]:
+def settings_of(export: Export) -> list[UserSetting]:
     words = [*export.program, *(word for line in export.arguments for word in line), *export.settings]
-    return list(dict.fromkeys(word for word in words if isinstance(word, Setting)))
+    return list(dict.fromkeys(word for word in words if isinstance(word, UserSetting)))
 
 
 def settings_script(export: Export) -> str:

@@ -13,7 +13,7 @@ from planner.targets.launch.parts import (
     SCRIPT,
     TRAIN_STEPS,
     Export,
-    Setting,
+    UserSetting,
     attention_kernel,
     gradient_bytes,
 )
@@ -24,8 +24,8 @@ from planner.targets.target import Case
 SHARDING = {2: "optim_grads", 3: "optim_grads_params"}
 CP_KINDS = {"ring": "p2p", "all-to-all": "a2a"}
 OPTIMIZERS = {"adamw": "adam", "sgd": "sgd", "muon": "muon"}
-DATA_PATH = Setting("DATA_PATH", "The prefix of the .bin and .idx files that tools/preprocess_data.py wrote")
-TOKENIZER = Setting("TOKENIZER", "A Hugging Face tokenizer: its folder or its id")
+DATA_PATH = UserSetting("DATA_PATH", "The prefix of the .bin and .idx files that tools/preprocess_data.py wrote")
+TOKENIZER = UserSetting("TOKENIZER", "A Hugging Face tokenizer: its folder or its id")
 
 
 def export(case: Case, assignment: Assignment) -> Export:
@@ -45,8 +45,8 @@ def export(case: Case, assignment: Assignment) -> Export:
     ]
     script = {"decoder": "gpt", "encoder": "bert", "encoder-decoder": "t5"}[shape.kind]
     return Export(
-        program=(Setting(SCRIPT.name, f"The path of pretrain_{script}.py in Megatron-LM {MEGATRON.version}"),),
-        arguments=[[word if isinstance(word, Setting) else str(word) for word in flag] for flag in flags],
+        program=(UserSetting(SCRIPT.name, f"The path of pretrain_{script}.py in Megatron-LM {MEGATRON.version}"),),
+        arguments=[[word if isinstance(word, UserSetting) else str(word) for word in flag] for flag in flags],
         environment={"CUDA_DEVICE_MAX_CONNECTIONS": _cuda_queues(case)},
         notes=[*model_notes(case.model, shape), *_notes(case)],
     )

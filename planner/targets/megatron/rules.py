@@ -8,7 +8,7 @@ from planner.model.graph import Model
 from planner.plan.job import Job
 from planner.plan.layout import DEFAULT_RANK_ORDER
 from planner.targets import lossy_rules, shared_rules
-from planner.targets.target import Case, Target
+from planner.targets.target import Case, Target, reads
 
 DECODERS = (
     "deepseek_v2", "deepseek_v3", "gpt2", "gpt_oss", "llama", "mistral", "mixtral", "phi3", "qwen2", "qwen2_moe",
@@ -55,6 +55,7 @@ def _job_suits_its_optimizer_and_model(model: Model, cluster: Cluster, job: Job)
     return None
 
 
+@reads("tp")
 def _kv_heads_match_tp(case: Case) -> str | None:
     tp = case.layout.tp
     for attention in case.model.attentions:
@@ -65,6 +66,7 @@ def _kv_heads_match_tp(case: Case) -> str | None:
     return None
 
 
+@reads("tp", "etp")
 def _matmuls_divide(case: Case) -> str | None:
     """The vocabulary is padded to fit; no other width is."""
     layout = case.layout
@@ -79,6 +81,7 @@ def _matmuls_divide(case: Case) -> str | None:
     return None
 
 
+@reads("dp", "tp", "pp", "cp", "ep", "etp")
 def _expert_grid_fits(case: Case) -> str | None:
     layout = case.layout
     if not case.model.experts:
@@ -93,12 +96,14 @@ def _expert_grid_fits(case: Case) -> str | None:
     return None
 
 
+@reads("pp")
 def _t5_has_no_pipeline(case: Case) -> str | None:
     if case.layout.pp > 1 and shared_rules.model_type(case.model) == "t5":
         return "Megatron cannot pipeline T5. Use pp=1."
     return None
 
 
+@reads("tp", "cp", "cp_kind")
 def _cp_kind_suits_the_attention(case: Case) -> str | None:
     layout = case.layout
     if layout.cp > 1 and layout.cp_kind == "all-to-all":
@@ -115,12 +120,14 @@ def _cp_kind_suits_the_attention(case: Case) -> str | None:
     return None
 
 
+@reads("tp", "sequence_parallel")
 def _experts_need_sequence_parallel(case: Case) -> str | None:
     if case.model.experts and case.layout.tp > 1 and not case.layout.sequence_parallel:
         return "Megatron runs experts with tp only under sequence parallelism. Use sequence_parallel=true."
     return None
 
 
+@reads("zero", "overlap_grads", "offload")
 def _sharding_suits_the_optimizer(case: Case) -> str | None:
     layout, optimizer = case.layout, case.job.optimizer
     if optimizer != "adamw" and layout.zero:
@@ -132,6 +139,7 @@ def _sharding_suits_the_optimizer(case: Case) -> str | None:
     return None
 
 
+@reads("dp", "tp", "pp", "cp", "zero", "shard_size", "overlap_grads", "overlap_experts")
 def _fsdp_stands_alone(case: Case) -> str | None:
     layout = case.layout
     if layout.zero < 2:
@@ -151,6 +159,7 @@ def _fsdp_stands_alone(case: Case) -> str | None:
     return None
 
 
+@reads("dp", "tp", "cp", "ep", "etp", "zero", "shard_size")
 def _optimizer_instances_divide_the_experts(case: Case) -> str | None:
     layout = case.layout
     instances = layout.replicas // layout.shard_size if layout.zero else 1
@@ -162,6 +171,7 @@ def _optimizer_instances_divide_the_experts(case: Case) -> str | None:
     return None
 
 
+@reads("tp", "pp", "cp", "ep", "etp", "rank_order")
 def _rank_order_suits_the_experts(case: Case) -> str | None:
     layout = case.layout
     if layout.rank_order == DEFAULT_RANK_ORDER or layout.pp == 1:
@@ -175,6 +185,7 @@ def _rank_order_suits_the_experts(case: Case) -> str | None:
     return None
 
 
+@reads("tp", "pp", "cp", "ep", "virtual_stages", "recompute", "recompute_layers", "overlap_experts", "offload")
 def _expert_overlap_has_a_partner(case: Case) -> str | None:
     layout, job = case.layout, case.job
     if not layout.overlap_experts:
@@ -192,6 +203,7 @@ def _expert_overlap_has_a_partner(case: Case) -> str | None:
     return f"overlap_experts needs {need}. Use overlap_experts=false."
 
 
+@reads("pp", "recompute", "recompute_layers", "offload", "offload_layers")
 def _activation_offload_stands_alone(case: Case) -> str | None:
     layout = case.layout
     if layout.offload != "activations" and not layout.offload_layers:
@@ -203,6 +215,7 @@ def _activation_offload_stands_alone(case: Case) -> str | None:
     return None
 
 
+@reads("recompute", "recompute_layers", "offload")
 def _one_kind_of_recomputation(case: Case) -> str | None:
     if case.layout.recompute_layers and case.layout.recompute == "selective":
         return "Megatron cannot mix selective recomputation with recompute_layers. Use one of the two."
@@ -212,6 +225,7 @@ def _one_kind_of_recomputation(case: Case) -> str | None:
     return None
 
 
+@reads("dp", "cp", "shard_size", "in_network")
 def _sharp_has_its_group(case: Case) -> str | None:
     layout = case.layout
     if layout.in_network == "none":
@@ -222,6 +236,7 @@ def _sharp_has_its_group(case: Case) -> str | None:
     return None
 
 
+@reads("zero", "overlap_grads", "bucket_mib")
 def _buckets_need_overlap(case: Case) -> str | None:
     layout = case.layout
     if layout.bucket_mib and (not layout.overlap_grads or layout.zero > 1):
@@ -262,7 +277,7 @@ MEGATRON = Target(
         shared_rules.job_takes("Megatron", "compile", False),
         _job_suits_its_optimizer_and_model,
     ),
-    mesh_rules=(
+    rules=(
         shared_rules.tp_divides_heads,
         _kv_heads_match_tp,
         _expert_grid_fits,
@@ -272,8 +287,6 @@ MEGATRON = Target(
         shared_rules.cp_needs_fused_attention,
         shared_rules.cp_divides_the_sequence,
         _cp_kind_suits_the_attention,
-    ),
-    rules=(
         lossy_rules.no_listed_buckets,
         lossy_rules.megatron_narrows_fp32_gradients,
         _sharding_suits_the_optimizer,

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from planner.plan.layout import Assignment
-from planner.targets.launch.parts import LEARNING_RATE, OUTPUT_DIR, TRAIN_STEPS, Beside, Export, Setting, render
+from planner.targets.launch.parts import LEARNING_RATE, OUTPUT_DIR, TRAIN_STEPS, Beside, Export, UserSetting, render
 from planner.targets.target import Case
 
 SCRIPT_FILE = "train.py"
-WEIGHTS = Setting("MODEL", "The weights to start from: a folder or a Hugging Face id; random if empty", required=False)
+WEIGHTS = UserSetting(
+    "MODEL", "The weights to start from: a folder or a Hugging Face id; random if empty", required=False
+)
 
 
 def export(case: Case, assignment: Assignment) -> Export:

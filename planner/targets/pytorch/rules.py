@@ -9,7 +9,7 @@ from planner.model.architecture import architecture_of
 from planner.model.graph import Model
 from planner.plan.layout import DEFAULT_RANK_ORDER
 from planner.targets import lossy_rules, shared_rules
-from planner.targets.target import Case, Target
+from planner.targets.target import Case, Target, reads
 
 
 @lru_cache(maxsize=16)
@@ -18,6 +18,7 @@ def _split_widths(model: Model) -> list[int]:
     return sorted({op.width_in for body in bodies for op in body.ops if op.split == "row" and op.kind == "matmul"})
 
 
+@reads("tp")
 def _tp_has_matmuls_to_split(case: Case) -> str | None:
     model, tp = case.model, case.layout.tp
     if tp == 1:
@@ -31,6 +32,7 @@ def _tp_has_matmuls_to_split(case: Case) -> str | None:
     return None
 
 
+@reads("tp")
 def _tp_suits_the_code(case: Case) -> str | None:
     """A trace has run each region that it marks as split. For a config, this is what transformers' code allows."""
     if case.layout.tp == 1:
@@ -48,24 +50,28 @@ def _tp_suits_the_code(case: Case) -> str | None:
     return None
 
 
+@reads("pp")
 def _pp_needs_a_chain(case: Case) -> str | None:
     if case.layout.pp > 1 and not case.model.chained:
         return f"A stage takes one tensor from the one before, and {case.model.name}'s blocks need more. Use pp=1."
     return None
 
 
+@reads("cp")
 def _cp_needs_transformers(case: Case) -> str | None:
     if case.layout.cp > 1 and not case.model.config:
         return "Context parallelism passes positions and shifted labels as transformers' decoders take them. Use cp=1."
     return None
 
 
+@reads("tp")
 def _adapters_need_whole_matmuls(case: Case) -> str | None:
     if case.job.adapter != "none" and case.layout.tp > 1:
         return "Tensor parallelism does not split adapters. Use tp=1."
     return None
 
 
+@reads("tp", "zero")
 def _sharding_suits_the_job(case: Case) -> str | None:
     layout, job = case.layout, case.job
     if (layout.zero or layout.tp > 1) and job.optimizer in ("muon", "adafactor"):
@@ -95,7 +101,7 @@ PYTORCH = Target(
         shared_rules.job_takes("parallelize", "mtp_layers", 0),
         shared_rules.job_takes("parallelize", "adapter", "none", "lora"),
     ),
-    mesh_rules=(
+    rules=(
         shared_rules.no_expert_parallelism,
         _tp_has_matmuls_to_split,
         _tp_suits_the_code,
@@ -106,8 +112,6 @@ PYTORCH = Target(
         shared_rules.cp_needs_plain_attention,
         shared_rules.cp_needs_fused_attention,
         shared_rules.cp_divides_the_sequence,
-    ),
-    rules=(
         shared_rules.interleaving_takes_whole_groups,
         shared_rules.one_f_one_b_fills_the_pipeline,
         _sharding_suits_the_job,

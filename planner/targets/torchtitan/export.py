@@ -10,16 +10,16 @@ from planner.model.architecture import architecture_of
 from planner.model.dimensions import Architecture
 from planner.model.keys import Keys
 from planner.plan.layout import Assignment
-from planner.targets.launch.parts import LEARNING_RATE, OUTPUT_DIR, TRAIN_STEPS, Export, Setting, render
+from planner.targets.launch.parts import LEARNING_RATE, OUTPUT_DIR, TRAIN_STEPS, Export, UserSetting, render
 from planner.targets.moe_routing import routing_of
 from planner.targets.shared_rules import rope_scaling
 from planner.targets.target import Case
 from planner.targets.torchtitan.rules import PACKAGES, TORCHTITAN
 
 SCHEDULES = {"gpipe": "GPipe", "1f1b": "1F1B", "interleaved": "Interleaved1F1B", "zero-bubble": "InterleavedZeroBubble"}
-ASSETS = Setting("HF_ASSETS", "The folder with the model's Hugging Face tokenizer, and its weights if fine-tuning")
-DATASET = Setting("DATASET", "A data set that torchtitan knows, such as c4")
-DATA_PATH = Setting("DATA_PATH", "Where that data set lies, if not on the Hub", required=False)
+ASSETS = UserSetting("HF_ASSETS", "The folder with the model's Hugging Face tokenizer, and its weights if fine-tuning")
+DATASET = UserSetting("DATASET", "A data set that torchtitan knows, such as c4")
+DATA_PATH = UserSetting("DATA_PATH", "Where that data set lies, if not on the Hub", required=False)
 
 
 def export(case: Case, assignment: Assignment) -> Export:

@@ -8,7 +8,7 @@ from planner.model.dimensions import Architecture
 from planner.model.graph import Model
 from planner.plan.job import Job
 from planner.targets import lossy_rules, shared_rules
-from planner.targets.target import Case, Target
+from planner.targets.target import Case, Target, reads
 
 # A Hugging Face model type, and the package in `torchtitan.models` that can build it.
 PACKAGES = {
@@ -60,18 +60,21 @@ def _has_the_architecture(model: Model, cluster: Cluster, job: Job) -> str | Non
     return None
 
 
+@reads("pp")
 def _tied_embeddings_exclude_pp(case: Case) -> str | None:
     if case.layout.pp > 1 and case.model.tied:
         return f"torchtitan cannot pipeline a model with tied embeddings, as {case.model.name} has. Use pp=1."
     return None
 
 
+@reads("pp", "cp")
 def _mtp_stands_alone(case: Case) -> str | None:
     if case.job.mtp_layers and case.layout.pp * case.layout.cp > 1:
         return "torchtitan's multi-token prediction has no pipeline or context parallelism. Use pp=1 and cp=1."
     return None
 
 
+@reads("tp", "ep", "etp")
 def _experts_are_split_one_way(case: Case) -> str | None:
     layout = case.layout
     if case.model.experts and layout.etp != (etp := layout.tp if layout.ep == 1 else 1):
@@ -79,6 +82,7 @@ def _experts_are_split_one_way(case: Case) -> str | None:
     return None
 
 
+@reads("tp", "ep", "shard_size")
 def _ep_comes_from_the_shards(case: Case) -> str | None:
     layout = case.layout
     if (ranks := layout.shard_size * layout.tp) % layout.ep:
@@ -89,24 +93,28 @@ def _ep_comes_from_the_shards(case: Case) -> str | None:
     return None
 
 
+@reads("overlap_tp")
 def _async_tp_needs_compile(case: Case) -> str | None:
     if case.layout.overlap_tp and not case.job.compile:
         return "torchtitan's overlap_tp is a compiler pass. Set job.compile=true, or use overlap_tp=false."
     return None
 
 
+@reads("loss")
 def _loss_suits_mtp(case: Case) -> str | None:
     if case.job.mtp_layers and case.layout.loss != "plain":
         return "torchtitan's multi-token prediction loss is not chunked. Use loss=plain."
     return None
 
 
+@reads("virtual_stages", "schedule")
 def _zero_bubble_is_interleaved(case: Case) -> str | None:
     if case.layout.schedule == "zero-bubble" and case.layout.virtual_stages == 1:
         return "torchtitan's zero-bubble schedule needs several chunks a rank. Use virtual_stages=2 or more."
     return None
 
 
+@reads("bucket_mib")
 def _has_no_buckets(case: Case) -> str | None:
     return "torchtitan reduces one block at a time. Use bucket_mib=0." if case.layout.bucket_mib else None
 
@@ -138,15 +146,13 @@ TORCHTITAN = Target(
         shared_rules.job_takes("torchtitan", "frozen_layers", 0),
         shared_rules.job_takes("torchtitan", "attention", "flash2", "flash3"),
     ),
-    mesh_rules=(
+    rules=(
         shared_rules.tp_divides_heads,
         shared_rules.tp_divides_kv_heads,
         _tied_embeddings_exclude_pp,
         _mtp_stands_alone,
         _experts_are_split_one_way,
         shared_rules.cp_divides_the_sequence,
-    ),
-    rules=(
         lossy_rules.no_listed_buckets,
         shared_rules.fsdp_shards_over_cp,
         _ep_comes_from_the_shards,

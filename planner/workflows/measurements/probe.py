@@ -18,7 +18,7 @@ from planner.runtime import require
 from planner.workflows.measurements.collective_runs import Sweep, predict_us, spread_span
 
 if TYPE_CHECKING:
-    from planner.runtime.verify.probe import Reading, Timings
+    from planner.runtime.verify.probe import ProbeReading, Timings
 
 TIMEOUT_S = 900
 SOCKETS_GBPS = 40  # a faster link is taken to use RDMA
@@ -29,7 +29,7 @@ _GENERATIONS = (((10, 0), "blackwell"), ((9, 0), "hopper"), ((8, 9), "ada"), ((8
 @dataclass(frozen=True)
 class Probed:
     cluster: Cluster
-    slowest: Reading
+    slowest: ProbeReading
     errors: list[float]  # per sweep of `slowest.collectives`: the file's median error over its sizes
 
 
@@ -47,7 +47,7 @@ def probe(name: str, settings: Mapping[str, Any]) -> Probed | None:
     return described(readings, name, settings) if is_first_rank() else None
 
 
-def described(readings: Sequence[Reading], name: str, settings: Mapping[str, Any]) -> Probed:
+def described(readings: Sequence[ProbeReading], name: str, settings: Mapping[str, Any]) -> Probed:
     """The slowest device stands for all, as it sets the pace of a step."""
     if len(kinds := {f"{each.ranks_per_node} × {each.product}" for each in readings}) > 1:
         remedy = "Probe each kind of node alone, and join them as [[groups]] in one file."
@@ -64,7 +64,7 @@ def _rounded(value: float) -> float:
     return float(f"{value:.3g}")
 
 
-def _node_keys(reading: Reading) -> dict[str, Any]:
+def _node_keys(reading: ProbeReading) -> dict[str, Any]:
     """A rate is written so that the cost model, after its usual losses, arrives at the measured one."""
     constants, is_cpu = fitted_constants(), reading.product == "cpu"
     keys: dict[str, Any] = {
@@ -105,7 +105,7 @@ def _bus_bytes_s(timings: Timings) -> float:
     return max(size / time_s for size, time_s in zip(*timings[3:], strict=True)) * bus_factor(timings.op, timings.ranks)
 
 
-def _link_keys(reading: Reading) -> dict[str, Any]:
+def _link_keys(reading: ProbeReading) -> dict[str, Any]:
     """A node's NICs cannot be counted from timings, so they are written as one for each device, sharing the rate."""
     keys: dict[str, Any] = {}
     for timings in (each for each in reading.collectives if each.op == "all_reduce"):
