@@ -24,6 +24,9 @@ class Job(Record):
     global_batch: int | None = Field(None, gt=0, le=2**31, description="sequences or samples per optimizer step")
     precision: Precision | None = Field(None, description="fp32, fp16, bf16 or fp8; bf16 if the device has it")
     target: str = Field("any", description="the trainer to plan for (`planner list targets`), or any")
+    trainer_version: str | None = Field(
+        None, coerce_numbers_to_str=True, description="the trainer's release; by default the newest that is supported"
+    )
     optimizer: Optimizer = Field("adamw", description="adamw, adamw-8bit, adafactor, sgd (with momentum) or muon")
     attention: AttentionKernel | None = Field(
         None, description="unfused, flash1, flash2, flash3 or cudnn; by default the trainer's own"

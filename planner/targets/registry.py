@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import fields
 
 from planner.errors import PlannerError, suggest
+from planner.plan.job import Job
 from planner.plan.layout import Assignment, Layout, Strategy
 from planner.targets.accelerate.rules import ACCELERATE
 from planner.targets.deepspeed.rules import DEEPSPEED
@@ -16,6 +17,8 @@ from planner.targets.target import Case, Target
 from planner.targets.torchtitan.rules import TORCHTITAN
 
 TARGETS = {target.name: target for target in (MEGATRON, DEEPSPEED, TORCHTITAN, ACCELERATE, PYTORCH)}
+# Plans of planner 0.1 name no release. They were made for these, and for the other trainers' only one.
+UNNAMED_RELEASES = {"megatron": "0.16.1", "torchtitan": "0.3.0"}
 
 # Keys that no target lists: degrees and sizes are bounded by rules, and algorithms by the links that a group spans.
 _UNLISTED = {
@@ -30,6 +33,16 @@ def target_named(name: str) -> Target:
         return TARGETS[name.strip().lower()]
     except KeyError:
         raise PlannerError("unknown_target", f"There is no target '{name}'.", suggest(name, TARGETS)) from None
+
+
+def check_release(job: Job, trainer: str) -> None:
+    """Refuses a `trainer_version` that this trainer, or under `any` every trainer, lacks."""
+    targets = list(TARGETS.values()) if trainer == "any" else [target_named(trainer)]
+    if job.trainer_version is None or any(target.has_release(job.trainer_version) for target in targets):
+        return
+    known = "; ".join(f"{each.name} {either(release.version for release in each.releases)}" for each in targets)
+    message = f"job.trainer_version is '{job.trainer_version}', which is no supported release."
+    raise PlannerError("bad_value", message, f"Use that of {known}.")
 
 
 def objections(target: Target, case: Case) -> list[str]:

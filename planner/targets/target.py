@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 from planner.cluster.spec import Cluster
 from planner.model.graph import Model
@@ -46,10 +46,29 @@ def reads(*keys: str) -> Callable[[Check], Rule]:
     return lambda check: Rule(check, frozenset(keys))
 
 
+@dataclass(frozen=True)
+class Release:
+    """A release of a trainer whose source the rules were read from. A trainer's subclass holds what differs."""
+
+    version: str
+
+    def is_called(self, typed: str) -> bool:
+        """Whether a user means this release by `typed`: 0.21.0, 0.21, or a git tag such as core_v0.21.0."""
+        return f"{self.version}.".startswith(typed.removeprefix("core_").removeprefix("v") + ".") and "." in typed
+
+
+AnyRelease = TypeVar("AnyRelease", bound=Release)
+
+
+def release_for(releases: Sequence[AnyRelease], job: Job) -> AnyRelease:
+    """The release that the job names, or else the newest: the job may name a release of another trainer."""
+    return next((each for each in releases if each.is_called(job.trainer_version or "")), releases[0])
+
+
 @dataclass(frozen=True, eq=False)
 class Target:
     name: str
-    version: str  # the release whose source the rules were read from
+    releases: tuple[Release, ...]  # the newest first
     software: str  # its profile in profiles/software
     needs_code: Callable[[Layout], bool]  # whether launching takes more than configuration
     # Values of the layout's named and on-off keys, the trainer's usual one first. A key that is left out keeps
@@ -62,6 +81,12 @@ class Target:
     job_rules: tuple[JobRule, ...]  # whatever the layout
     rules: tuple[Rule, ...]  # the most basic first
     accepts: Mapping[str, tuple[Choice, ...]] = field(default_factory=dict)  # legal too, but never faster or smaller
+
+    def release(self, job: Job) -> Release:
+        return release_for(self.releases, job)
+
+    def has_release(self, typed: str) -> bool:
+        return any(each.is_called(typed) for each in self.releases)
 
     def values(self, key: str) -> tuple[Choice, ...]:
         """Every value of a named or on-off key that the trainer can run."""

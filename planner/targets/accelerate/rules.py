@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from planner.targets import lossy_rules, shared_rules
 from planner.targets.huggingface import rules as huggingface
-from planner.targets.target import Case, Target, reads
+from planner.targets.target import Case, Release, Target, reads
 
 
 @reads("pp")
@@ -71,7 +71,7 @@ def _someone_recomputes(case: Case) -> str | None:
 
 ACCELERATE = Target(
     name="accelerate",
-    version="1.16.0",
+    releases=(Release("1.16.0"),),
     software="accelerate",
     needs_code=lambda layout: False,
     offers={

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from planner.targets import lossy_rules, shared_rules
 from planner.targets.huggingface import rules as huggingface
-from planner.targets.target import Case, Target, reads
+from planner.targets.target import Case, Release, Target, reads
 
 AUTOEP_FAMILIES = ("deepseek_v2", "deepseek_v3", "mixtral", "qwen2_moe", "qwen3_moe")
 # In a pipeline the layers split themselves, as those of Megatron-DeepSpeed do for these families.
@@ -148,7 +148,7 @@ def _buckets_belong_to_zero(case: Case) -> str | None:
 
 DEEPSPEED = Target(
     name="deepspeed",
-    version="0.20.3",
+    releases=(Release("0.20.3"),),
     software="deepspeed",
     needs_code=lambda layout: layout.pp > 1,
     offers={

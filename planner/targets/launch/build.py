@@ -38,7 +38,7 @@ def launch_files(target: Target, case: Case, assignment: Assignment, *, only_ncc
     others["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"  # the plan's headroom allows little fragmentation
     if case.job.precision == "fp32":
         others["TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"] = "1"
-    title = "your own training code" if only_nccl else f"{target.name} {target.version}"
+    title = "your own training code" if only_nccl else f"{target.name} {target.release(case.job).version}"
     files = {
         **export.files,
         **scripts.host_files(case.cluster),

@@ -45,7 +45,11 @@ def export(case: Case, assignment: Assignment) -> Export:
     ]
     script = {"decoder": "gpt", "encoder": "bert", "encoder-decoder": "t5"}[shape.kind]
     return Export(
-        program=(UserSetting(SCRIPT.name, f"The path of pretrain_{script}.py in Megatron-LM {MEGATRON.version}"),),
+        program=(
+            UserSetting(
+                SCRIPT.name, f"The path of pretrain_{script}.py in Megatron-LM {MEGATRON.release(job).version}"
+            ),
+        ),
         arguments=[[word if isinstance(word, UserSetting) else str(word) for word in flag] for flag in flags],
         environment={"CUDA_DEVICE_MAX_CONNECTIONS": _cuda_queues(case)},
         notes=[*model_notes(case.model, shape), *_notes(case)],

@@ -8,7 +8,7 @@ from planner.model.graph import Model
 from planner.plan.job import Job
 from planner.plan.layout import DEFAULT_RANK_ORDER
 from planner.targets import lossy_rules, shared_rules
-from planner.targets.target import Case, Target, reads
+from planner.targets.target import Case, Release, Target, reads
 
 DECODERS = (
     "deepseek_v2", "deepseek_v3", "gpt2", "gpt_oss", "llama", "mistral", "mixtral", "phi3", "qwen2", "qwen2_moe",
@@ -246,7 +246,7 @@ def _buckets_need_overlap(case: Case) -> str | None:
 
 MEGATRON = Target(
     name="megatron",
-    version="0.16.1",
+    releases=(Release("0.21.0"), Release("0.16.1")),
     software="megatron",
     needs_code=lambda layout: False,
     offers={

@@ -9,7 +9,7 @@ from planner.model.architecture import architecture_of
 from planner.model.graph import Model
 from planner.plan.layout import DEFAULT_RANK_ORDER
 from planner.targets import lossy_rules, shared_rules
-from planner.targets.target import Case, Target, reads
+from planner.targets.target import Case, Release, Target, reads
 
 
 @lru_cache(maxsize=16)
@@ -81,7 +81,7 @@ def _sharding_suits_the_job(case: Case) -> str | None:
 
 PYTORCH = Target(
     name="pytorch",
-    version="2.13",
+    releases=(Release("2.13"),),
     software="pytorch",
     needs_code=lambda layout: True,
     offers={

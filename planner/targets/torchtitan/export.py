@@ -28,7 +28,7 @@ def export(case: Case, assignment: Assignment) -> Export:
     package = PACKAGES[shape.family]
     recipe = render(
         "torchtitan/recipe.py.j2",
-        version=TORCHTITAN.version,
+        version=TORCHTITAN.release(job).version,
         package=package,
         shape=shape,
         job=job,

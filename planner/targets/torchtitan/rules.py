@@ -8,7 +8,7 @@ from planner.model.dimensions import Architecture
 from planner.model.graph import Model
 from planner.plan.job import Job
 from planner.targets import lossy_rules, shared_rules
-from planner.targets.target import Case, Target, reads
+from planner.targets.target import Case, Release, Target, reads
 
 # A Hugging Face model type, and the package in `torchtitan.models` that can build it.
 PACKAGES = {
@@ -121,7 +121,7 @@ def _has_no_buckets(case: Case) -> str | None:
 
 TORCHTITAN = Target(
     name="torchtitan",
-    version="0.3.0",
+    releases=(Release("0.3.0"),),
     software="torchtitan",
     needs_code=lambda layout: False,
     offers={

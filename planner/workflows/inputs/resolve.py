@@ -21,6 +21,7 @@ from planner.plan.job import Job
 from planner.plan.keys import LAYOUT_KEYS, count_of, layout_key, pinned
 from planner.plan.lossy import allowed_names
 from planner.plan.store import is_plan, load_plan
+from planner.targets.registry import TARGETS, UNNAMED_RELEASES, check_release
 from planner.workflows.inputs.defaults import check_job, usual_batch
 from planner.workflows.inputs.profile import resolve_model
 from planner.workflows.planning.consent import require_consent
@@ -48,7 +49,9 @@ class Inputs:
 
 def inputs_of(plan: Plan) -> Inputs:
     assumed = tuple(key.removeprefix("job.") for key in plan.assumed if key.startswith("job."))
-    job = plan.job.model_copy(update={"fix": pinned(plan.job.fix)})
+    release = plan.job.trainer_version or UNNAMED_RELEASES.get(plan.trainer)
+    job = plan.job.model_copy(update={"fix": pinned(plan.job.fix), "trainer_version": release})
+    check_release(job, plan.trainer)
     return _completed(Inputs(model_of(plan.model), plan.cluster, job, assumed, plan, plan.overrides))
 
 
@@ -101,6 +104,10 @@ def with_settings(inputs: Inputs, settings: Settings) -> Inputs:
     if devices is not None:
         cluster = with_devices(cluster, count_of(devices, "devices", 1024))
     job = _changed_job(inputs.job, parts["job"], model)
+    if "trainer_version" in parts["job"]:
+        check_release(job, job.target)
+    elif "target" in parts["job"]:
+        job = _without_foreign_release(job)
     set_keys = {"global_batch" if key == "batch_tokens" else key for key in parts["job"]}
     assumed = tuple(key for key in inputs.assumed if key not in set_keys)
     if "precision" in assumed:  # it follows the device
@@ -166,6 +173,13 @@ def _changed_job(job: Job, keys: dict[str, Any], model: Model) -> Job:
     freed = {layout_key(key) for key, value in {**fix, **listed}.items() if str(value).strip().lower() == "any"}
     fix = {key: value for key, value in {**job.fix, **fix, **listed}.items() if layout_key(key) not in freed}
     return validate(Job, job.model_dump() | keys | {"fix": pinned(fix)}, "job")
+
+
+def _without_foreign_release(job: Job) -> Job:
+    """A job that moves to another trainer leaves the release of the earlier one behind."""
+    if job.target in TARGETS and not TARGETS[job.target].has_release(job.trainer_version or ""):
+        return job.model_copy(update={"trainer_version": None})
+    return job
 
 
 def _sequences_in(batch_tokens: int, seq_len: int | None) -> int:

@@ -68,7 +68,7 @@ def export_plan(
         launch.files[PLAN_FILE] = plan_json(fresh, folder)
     return Exported(
         to=to,
-        version=None if to == NCCL else target.version,
+        version=None if to == NCCL else target.release(inputs.job).version,
         folder=folder,
         nodes=inputs.cluster.nodes,
         written=write_folder(folder, launch, slurm=slurm),

@@ -18,6 +18,7 @@ from planner.cost.step import Step
 from planner.model.record import record_of
 from planner.plan.document import Collective, PlacedLayer, Plan, Prediction, Stage
 from planner.plan.split import chunk_ranges
+from planner.targets.registry import target_named
 from planner.targets.target import Target
 from planner.workflows.inputs.resolve import Inputs
 from planner.workflows.planning.budget import budget_of
@@ -36,7 +37,7 @@ def plan_of(inputs: Inputs, trainer: str, step: Step) -> Plan:
         planner_version=__version__,
         model=record_of(inputs.model),
         cluster=inputs.cluster,
-        job=inputs.job,
+        job=inputs.job.model_copy(update={"trainer_version": target_named(trainer).release(inputs.job).version}),
         assumed=[f"job.{key}" for key in inputs.assumed],
         overrides=inputs.overrides,
         trainer=trainer,
