@@ -30,4 +30,7 @@ def test_the_published_schema_is_current(name, record):
 def test_a_saved_plan_matches_the_schema_and_opens_whole(path):
     saved = json.loads(path.read_text(encoding="utf-8"))
     jsonschema.validate(saved, published("plan"))
-    assert json.loads(plan_json(load_plan(path), path.parent)) == saved
+    reopened = json.loads(plan_json(load_plan(path), path.parent))
+    for part in ("job", "layout"):  # keys that are newer than the plan get their defaults
+        reopened[part] = {key: reopened[part][key] for key in saved[part]}
+    assert reopened == saved
