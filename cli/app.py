@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import gc
-import io
 import json
 import os
 import sys
@@ -13,8 +12,10 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from planner import __version__
+from planner import __version__, interrupts
 from planner.errors import BAD_INPUT, BUG, INTERRUPTED, PlannerError
+
+from .streams import open_streams
 
 # Each module has `command`, a function or a group. They import the library inside it, to keep `--help` quick.
 COMMANDS = (
@@ -48,6 +49,8 @@ for _name in COMMANDS:
 
 
 def _fail(code: str, message: str, remedy: str, status: int) -> NoReturn:
+    if interrupts.received():  # a library has turned Ctrl-C into an error of its own
+        sys.exit(INTERRUPTED)
     if "--json" in sys.argv:
         print(json.dumps({"error": {"code": code, "message": message, "remedy": remedy}}))
     print(f"error: {message}\n{remedy}", file=sys.stderr)
@@ -56,8 +59,7 @@ def _fail(code: str, message: str, remedy: str, status: int) -> NoReturn:
 
 def main() -> None:
     gc.set_threshold(100_000)  # a search makes millions of small objects, and next to no cycles
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a console may lack ×, or a letter of a model's name
+    open_streams()
     try:
         status = app(standalone_mode=False, prog_name="planner")
         sys.stdout.flush()
@@ -65,9 +67,6 @@ def main() -> None:
         _fail(error.code, error.message, error.remedy, error.exit_status)
     except (KeyboardInterrupt, typer.Abort):
         sys.exit(INTERRUPTED)
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(0)
     except Exception as error:
         if isinstance(error, OSError) and error.errno == errno.ENOSPC:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -24,14 +24,13 @@ def command(
     """Fit a cluster file to your own measurements."""
     from planner.cluster.load import load_cluster
     from planner.cluster.save import save_cluster
-    from planner.files import check_outputs
     from planner.report import text
     from planner.report.terminal.calibrate import calibration_document, show_calibration
     from planner.workflows.measurements.calibrate import calibrate, read_measurements
 
     if not cluster:
         raise PlannerError("missing_cluster", "No cluster was given.", "Add the one that was measured, with --cluster.")
-    check_outputs([output], files)
+    flags.guard_cluster_output(output, cluster, *files)
     hardware = load_cluster(cluster, **flags.cluster_settings(set_, nodes, devices_per_node))
     result = calibrate(hardware, read_measurements(files, hardware))
     if output:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -30,6 +29,7 @@ def show(
     from planner.cluster.save import save_cluster
     from planner.report.terminal.cluster import show_cluster
 
+    flags.guard_cluster_output(output, cluster)
     loaded = load_cluster(cluster, **flags.cluster_settings(set_, nodes, devices_per_node))
     if hosts is not None:
         loaded = with_hosts(loaded, hosts)
@@ -78,7 +78,7 @@ def import_files(
         text.paragraph("Add -o cluster.toml to save it.")
     elif found.logs:
         text.paragraph(f"Saved {output}. Correct what was assumed, then fit it to the logs:")
-        text.line(shlex.join(["planner", "calibrate", *found.logs, "--cluster", str(output), "-o", str(output)]))
+        text.line(text.command("planner", "calibrate", *map(Path, found.logs), "--cluster", output, "-o", output))
     else:
         text.paragraph(f"Saved {output}. Correct what was assumed.")
 
@@ -92,6 +92,7 @@ def probe(set_: options.Set = None, output: options.Output = None, as_json: opti
     from planner.report.terminal.probe import show_timings
     from planner.workflows.measurements.probe import probe as measure
 
+    flags.guard_cluster_output(output, None)
     probed = measure(output.stem if output else "probed", flags.cluster_settings(set_, None, None))
     if probed is None:
         return

@@ -13,7 +13,10 @@ from . import flags, options
 def command(
     file: options.PlanFile,
     html: options.Html = None,
-    trace: Annotated[Path | None, Option("--trace", metavar="FILE", help="Save a Chrome trace, for Perfetto.")] = None,
+    trace: Annotated[
+        Path | None,
+        Option("--trace", metavar="FILE", parser=options.output_file, help="Save a Chrome trace, for Perfetto."),
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Say what bounds a plan's step, why the runners-up lose, and what would help most."""
@@ -26,7 +29,7 @@ def command(
     from planner.workflows.explain.explain import explain
 
     plan = load_plan(file)
-    check_outputs([html, trace], [file])
+    check_outputs([html, trace], flags.input_files(None, file))
     with text.progress("Planning again") as report:
         explained = explain(plan, report, survey=bool(html or as_json))
     outputs = {path: render(explained) for path, render in ((html, explain_page), (trace, chrome_trace)) if path}

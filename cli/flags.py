@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,11 +24,34 @@ def pairs(flag: str, texts: Iterable[str] | None) -> dict[str, str]:
 
 def each_pair(flag: str, texts: Iterable[str] | None) -> Iterator[tuple[str, str]]:
     for text in texts or ():
-        for pair in re.split(r"[,\s]\s*(?=[\w.-]+=)", text):
+        for pair in _split_pairs(text):
             key, equals, value = pair.partition("=")
             if not (key.strip() and equals):
                 raise PlannerError("bad_usage", f"{flag} got '{text}'.", f"Write {flag} KEY=VALUE.")
             yield key.strip(), value.strip()
+
+
+def _split_pairs(text: str) -> list[str]:
+    """The `KEY=VALUE` parts of one flag. A name may hold spaces and `=`, up to the next key that exists."""
+    first, *rest = re.split(r"([,\s]\s*)(?=[\w.-]+=)", text)
+    parts = [first]
+    for separator, part in zip(rest[::2], rest[1::2], strict=True):
+        in_name = parts[-1].partition("=")[0].strip().lower().endswith("name")
+        if in_name and separator != "," and not _is_input_key(part.partition("=")[0]):
+            parts[-1] += separator + part
+        else:
+            parts.append(part)
+    return parts
+
+
+def _is_input_key(key: str) -> bool:
+    from planner.workflows.inputs.resolve import split_key
+
+    try:
+        split_key(key)
+    except PlannerError:
+        return False
+    return True
 
 
 def settings_from(set_: list[str] | None, fix: list[str] | None, **named: Any) -> dict[str, Any]:
@@ -67,18 +91,43 @@ def inputs_from(model: str, cluster: str | None, set_: list[str] | None, fix: li
 
 
 def input_files(model: str | None, *others: str | Path | None) -> list[Path]:
-    """The files among these names. MODEL may also be a config's folder or `file.py:factory`."""
+    """The files among these names, and the sources of those that are plans.
+
+    MODEL may also be a config's folder or `file.py:factory`.
+    """
     models: list[str | Path] = [model, model.rpartition(":")[0], Path(model, "config.json")] if model else []
-    names: list[str | Path | None] = [*models, *others]
-    return [Path(name) for name in names if name and os.path.isfile(name)]  # noqa: PTH113
+    names = [os.path.expanduser(name) for name in (*models, *others) if name]  # noqa: PTH111
+    files = [Path(name) for name in names if os.path.isfile(name)]  # noqa: PTH113
+    return [*files, *(source for file in files for source in _plan_sources(file) or ())]
+
+
+def _plan_sources(name: str | Path) -> list[Path] | None:
+    """The files that the plan of this name was made from; None if it is no plan."""
+    from planner.plan.store import source_files
+    from planner.workflows.inputs.resolve import saved_plan
+
+    with suppress(PlannerError):  # its own reader says what is wrong with it
+        if plan := saved_plan(name):
+            return source_files(plan)
+    return None
 
 
 def guard_output(output: Path | None, model: str | None, *others: str | Path | None) -> None:
     """Before the work: a plan may replace the plan that it started from, and no other input."""
-    from planner.workflows.inputs.resolve import saved_plan
+    if not output:
+        return
+    if model and (sources := _plan_sources(model)) is not None:
+        guard_json_output(output, None, *sources, *others)
+    else:
+        guard_json_output(output, model, *others)
 
-    if output:
-        guard_json_output(output, None if model and saved_plan(model) else model, *others)
+
+def guard_cluster_output(output: Path | None, cluster: str | None, *others: Path) -> None:
+    """Before the work: a cluster may replace the cluster file that it started from, and no other input."""
+    from planner.files import check_outputs
+
+    in_plan = output and cluster and _plan_sources(cluster) is not None
+    check_outputs([output], [*others, *input_files(None, cluster if in_plan else None)])
 
 
 def guard_json_output(output: Path, model: str | None, *others: str | Path | None) -> None:

@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
+from planner.errors import PlannerError
+
 from . import completion
+
+
+def output_file(typed: str) -> Path:
+    """The path of a file to write. `Path` alone would drop the slash that marks a folder."""
+    if typed.endswith(("/", "/.", os.sep)):
+        raise PlannerError("unwritable_file", f"Cannot write {typed}: it names a folder.", "Add a file's name.")
+    return Path(typed)
+
 
 _MODEL_HELP = "A config.json or its folder, a profile, a plan, file.py:factory, a built-in name or a Hugging Face id."
 
@@ -60,6 +71,8 @@ Fix = Annotated[
 ]
 Allow = Annotated[list[str] | None, Option("--allow", metavar="NAME", help="Permit a lossy or stale method.")]
 Tokens = Annotated[str | None, Option("--tokens", metavar="N", help="Tokens in the whole run, as 2T: days and cost.")]
-Output = Annotated[Path | None, Option("-o", "--output", metavar="FILE", help="Save the result.")]
-Html = Annotated[Path | None, Option("--html", metavar="FILE", help="Save a page of charts that works offline.")]
+Output = Annotated[Path | None, Option("-o", "--output", metavar="FILE", parser=output_file, help="Save the result.")]
+Html = Annotated[
+    Path | None, Option("--html", metavar="FILE", parser=output_file, help="Save a page of charts that works offline.")
+]
 Json = Annotated[bool, Option("--json", help="Print only JSON on stdout.")]

@@ -18,8 +18,6 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Show a model's layer graph, and save it as a profile."""
-    import shlex
-
     from planner.files import to_json, write_text
     from planner.plan.keys import count_of
     from planner.report import text
@@ -41,4 +39,4 @@ def command(
     show(profiled)
     if output:
         text.heading("Next")
-        text.line(f"  planner recommend {shlex.quote(str(output))} --cluster dgx-h100")
+        text.line("  " + text.command("planner", "recommend", output, "--cluster", "dgx-h100"))

@@ -32,7 +32,10 @@ def command(
     deadline: Annotated[
         str | None, Option("--deadline", metavar="TIME", help="For the run of --tokens, as 30d, 36h or 6w.")
     ] = None,
-    csv: Annotated[Path | None, Option("--csv", metavar="FILE", help="Save the table for a spreadsheet.")] = None,
+    csv: Annotated[
+        Path | None,
+        Option("--csv", metavar="FILE", parser=options.output_file, help="Save the table for a spreadsheet."),
+    ] = None,
     html: options.Html = None,
     as_json: options.Json = False,
 ) -> None:

@@ -5,17 +5,22 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import re
 import tomllib
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from planner import interrupts
 from planner.errors import PlannerError, suggest
 
 FORMAT = 1
 MAX_FILE_BYTES = 64 * 2**20
+MAX_NESTING = 100
 
 
 class Record(BaseModel):
@@ -51,12 +56,22 @@ def source_of(path: Path) -> Source:
     return Source(path=path.as_posix(), sha256=hashlib.sha256(read_text(path).encode()).hexdigest())
 
 
-def read_document(path: Path) -> dict[str, Any]:
-    """The keys of a TOML or YAML file, by its suffix, or else of a JSON file."""
-    text, kind = read_text(path), {".toml": "TOML", ".yaml": "YAML", ".yml": "YAML"}.get(path.suffix.lower(), "JSON")
-    parsers: dict[str, Callable[[str], Any]] = {"TOML": tomllib.loads, "YAML": _parse_yaml, "JSON": json.loads}
+def read_document(path: Path, *, yaml_version: tuple[int, int] = (1, 2), unique_keys: bool = False) -> dict[str, Any]:
+    """The keys of a TOML or YAML file, by its suffix, or else of a JSON file.
+
+    Trainers read their YAML as version 1.1, where `no` is false. `unique_keys` refuses a repeated key in JSON too.
+    """
+    text = read_text(path)
+    kind = {".toml": "TOML", ".yaml": "YAML", ".yml": "YAML"}.get(path.suffix.lower(), "JSON")
     try:
-        document = parsers[kind](text)
+        if kind == "YAML":
+            from planner.yaml_text import parse_yaml
+
+            document = parse_yaml(text, yaml_version)
+        elif kind == "TOML":
+            document = tomllib.loads(text)
+        else:
+            document = json.loads(text, object_pairs_hook=_without_repeats if unique_keys else None)
     except (ValueError, RecursionError) as error:
         cause = " ".join(str(error).split())
         raise PlannerError(
@@ -71,16 +86,28 @@ def read_document(path: Path) -> dict[str, Any]:
         raise PlannerError(
             "newer_format", f"{path} has format {version}; this planner reads format {FORMAT}.", "Upgrade planner."
         )
+    for key, value in document.items():
+        if _nesting(value) > MAX_NESTING:
+            message = f"{path}: '{key}' is nested over the limit of {MAX_NESTING} levels."
+            raise PlannerError("over_limit", message, "Remove that key, or flatten it.")
     return {str(key): value for key, value in document.items()}
 
 
-def _parse_yaml(text: str) -> Any:
-    import yaml
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f'found duplicate key "{key}"')
+    return dict(pairs)
 
-    try:
-        return yaml.safe_load(text)
-    except yaml.YAMLError as error:
-        raise ValueError(str(error)) from None
+
+def _nesting(value: Any) -> int:
+    """How many levels of tables and lists a value has."""
+    depth = 0
+    level = [value]
+    while containers := [each for each in level if isinstance(each, dict | list)]:
+        level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
+        depth += 1
+    return depth
 
 
 def validate(record: type[RecordT], data: Mapping[str, Any], where: str) -> RecordT:
@@ -104,9 +131,9 @@ def validate(record: type[RecordT], data: Mapping[str, Any], where: str) -> Reco
     raise PlannerError("bad_value", f"{where}: {field} is {problem['input']!r:.60}.", f"{cause[0].upper()}{cause[1:]}.")
 
 
-def to_json(value: Any) -> str:
+def to_json(value: Any, *, sort_keys: bool = False) -> str:
     """JSON with floats rounded to nine digits, so that the same input gives the same bytes on any machine."""
-    return json.dumps(_rounded(value), indent=1, allow_nan=False) + "\n"
+    return json.dumps(_rounded(value), indent=1, allow_nan=False, sort_keys=sort_keys) + "\n"
 
 
 def _rounded(value: Any) -> Any:
@@ -126,21 +153,38 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path]) -> Non
         if (target := os.path.realpath(path)) in taken:
             raise PlannerError("bad_usage", f"{path} is already an input or an output.", "Name another file.")
         taken.add(target)
-        _refuse_special(path)
+        _refuse_irreplaceable(path)
         folder = next(each for each in Path(target).parents if each.exists())
         if not (folder.is_dir() and os.access(folder, os.W_OK)):
             message = f"Cannot write {path}: {folder} is not a writable folder."
             raise PlannerError("unwritable_file", message, "Choose a folder that you can write to.")
 
 
-def _refuse_special(path: Path) -> None:
-    if path.exists() and not path.is_file():
+def _refuse_irreplaceable(path: Path) -> None:
+    if not path.exists():
+        return
+    if not path.is_file():
         raise PlannerError("unwritable_file", f"Cannot write {path}: it is not a plain file.", "Name a file.")
+    if _is_open_stream(path):
+        message = f"Cannot write {path}: it is a stream of this command, and what it holds would be lost."
+        raise PlannerError("unwritable_file", message, "Name another file, or print with --json.")
+    if not (os.access(path, os.W_OK) and path.stat().st_mode & 0o222):
+        message = f"Cannot write {path}: it is read-only."
+        raise PlannerError("unwritable_file", message, "Name another file, or make it writable.")
+
+
+def _is_open_stream(path: Path) -> bool:
+    """Whether the shell has redirected a stream to this file, as with `-o /dev/stdout >> log`."""
+    for descriptor in (1, 2):
+        with suppress(OSError):  # it may be closed
+            if os.path.samestat(path.stat(), os.fstat(descriptor)):
+                return True
+    return bool(re.fullmatch(r"/dev/fd|/proc/\d+/fd", os.path.realpath(path.parent)))
 
 
 def write_text(path: Path, text: str, *, executable: bool = False) -> None:
     """Replace the file in one step: a failure or an interrupt leaves the old one as it was."""
-    _refuse_special(path)
+    _refuse_irreplaceable(path)
     target = path.resolve()
     draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
     try:
@@ -149,6 +193,8 @@ def write_text(path: Path, text: str, *, executable: bool = False) -> None:
             draft.write_text(text, encoding="utf-8", newline="\n")
             mode = (target if target.exists() else draft).stat().st_mode
             draft.chmod(mode | 0o111 if executable else mode)
+            if interrupts.received():  # and swallowed by some library
+                raise KeyboardInterrupt
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)

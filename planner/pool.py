@@ -8,10 +8,14 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, as_completed
 from contextlib import contextmanager
+from multiprocessing.context import BaseContext
 from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
+
+from planner import interrupts
+from planner.errors import PlannerError
 
 Result = TypeVar("Result")
 
@@ -31,16 +35,11 @@ def run_all(tasks: Sequence[Callable[[], Result]], report: Callable[[float], Non
             report(len(results) / len(tasks))
         return list(results.values())
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")  # a fork imports nothing
-    others = set(multiprocessing.active_children())
-    with ProcessPoolExecutor(count, context, _start_worker, (tasks,)) as pool:
-        try:
-            places = {pool.submit(_run, index): index for index in range(len(tasks))}
-            for future in as_completed(places):
-                results[places[future]] = future.result()
-                report(len(results) / len(tasks))
-        except BaseException:
-            _kill_all_but(others)
-            raise
+    with _workers(count, context, tasks) as futures:
+        places = {future: index for index, future in enumerate(futures)}
+        for future in as_completed(places):
+            results[places[future]] = future.result()
+            report(len(results) / len(tasks))
     return [results[index] for index in range(len(tasks))]
 
 
@@ -50,10 +49,22 @@ def aside(task: Callable[[], Result], *, parallel: bool) -> Iterator[Callable[[]
     if not parallel or sys.platform != "linux" or usable_cores() < 2:
         yield task
         return
+    with _workers(1, multiprocessing.get_context("fork"), [task]) as (future,):
+        yield future.result
+
+
+@contextmanager
+def _workers(count: int, context: BaseContext, tasks: Sequence[Callable[[], Result]]) -> Iterator[list[Future[Result]]]:
+    """The future of each task, in a pool whose workers are killed if the block fails."""
     others = set(multiprocessing.active_children())
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), _start_worker, ([task],)) as pool:
+    with ProcessPoolExecutor(count, context, _start_worker, (tasks,)) as pool:
         try:
-            yield pool.submit(_run, 0).result
+            with interrupts.deferred():
+                futures = [pool.submit(_run, index) for index in range(len(tasks))]
+            yield futures
+        except BrokenExecutor:
+            message = "A worker process was killed, most often because the machine ran out of memory."
+            raise PlannerError("worker_killed", message, "Free some memory, or use fewer cores with taskset.") from None
         except BaseException:
             _kill_all_but(others)
             raise

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -43,7 +44,7 @@ def _named(spec: str | Path) -> Cluster:
 
         return cluster_from(local_keys(), "nvidia-smi")
     if isinstance(spec, Path) or path.suffix or len(path.parts) > 1 or (len(name) < 200 and path.is_file()):
-        keys = read_document(path)
+        keys = read_document(path, unique_keys=True)
         if isinstance(inner := keys.get("cluster"), dict):  # a saved plan, a measured row or a [cluster] table
             keys = inner
         return cluster_from({"name": path.stem} | keys | {"source": source_of(path)}, str(path))
@@ -68,6 +69,9 @@ def _counted(count: int, device: Device) -> Cluster:
 def cluster_from(mapping: Mapping[str, Any], where: str) -> Cluster:
     """A cluster from a file's keys or a measured row's `cluster` block. `base` names a built-in one to start from."""
     keys = {str(key).strip().lower(): value for key, value in mapping.items() if value is not None}
+    spellings = Counter(str(key).strip().lower() for key in mapping)
+    if repeated := [key for key, count in spellings.items() if count > 1]:
+        raise PlannerError("malformed_file", f"{where}: '{repeated[0]}' is given twice.", "Keep one of them.")
     try:
         if "base" in keys:
             keys = _on_base(keys)

@@ -38,9 +38,9 @@ def cluster_text(cluster: Cluster, suffix: str = ".toml") -> str:
 
         return tomli_w.dumps(cluster_keys(cluster))
     if suffix.lower() in (".yaml", ".yml"):
-        import yaml
+        from planner.yaml_text import to_yaml
 
-        return yaml.safe_dump(cluster_keys(cluster), sort_keys=False)
+        return to_yaml(cluster_keys(cluster))
     return to_json(cluster_keys(cluster))
 
 

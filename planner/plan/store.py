@@ -45,6 +45,12 @@ def save_plan(plan: Plan, path: str | Path) -> None:
     write_text(Path(path), plan_json(plan, Path(path).parent))
 
 
+def source_files(plan: Plan) -> list[Path]:
+    """The files that the plan was made from."""
+    files = [Path(part.source.path) for part in (plan.model, plan.cluster) if part.source]
+    return [*files, Path(plan.imported.file)] if plan.imported else files
+
+
 def _with_sources(plan: Plan, move: Callable[[str], str]) -> Plan:
     update = {
         name: part.model_copy(update={"source": part.source.model_copy(update={"path": move(part.source.path)})})

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
+import shlex
 import sys
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from shutil import get_terminal_size
 
 import typer
@@ -46,6 +48,11 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]], *, right: Sequen
     for row in [header, *rows] if any(header) else rows:
         cells = [cell.rjust(widths[i]) if i in right else cell.ljust(widths[i]) for i, cell in enumerate(row)]
         line(("  " + "  ".join(cells)).rstrip(), bold=row is header)
+
+
+def command(*words: str | Path) -> str:
+    """A command as a shell takes it. A path that starts with a dash is kept from being read as a flag."""
+    return shlex.join(f"./{word}" if isinstance(word, Path) and str(word)[0] == "-" else str(word) for word in words)
 
 
 def saved(paths: Iterable[object]) -> None:

@@ -10,6 +10,7 @@ from importlib import import_module
 from pathlib import Path
 
 import typer.main
+from pydantic import BaseModel
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 JOB = "gpt2 --cluster dgx-a100 --nodes 2 --global-batch 64"
@@ -108,7 +109,9 @@ def signatures(module_name):
     module, found = import_module(module_name), {}
     for name in module.__all__:
         public = getattr(module, name)
-        found[name] = parameters(public)
+        # A record's signature is `**data` until pydantic first builds it. The saved plans hold its fields.
+        is_record = inspect.isclass(public) and issubclass(public, BaseModel)
+        found[name] = parameters(public.__init__)[1:] if is_record else parameters(public)
         for member, value in vars(public).items() if inspect.isclass(public) else ():
             if not member.startswith("_") and inspect.isfunction(value):
                 found[f"{name}.{member}"] = parameters(value)

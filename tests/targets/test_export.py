@@ -57,7 +57,13 @@ def test_a_second_export_keeps_the_settings_and_nothing_stale(cli, save, exporte
     save("megatron", "zero=1", nodes=2)
     report = cli("export", "plan.json", "-o", folder, "--json").json
     assert (folder / "settings.sh").read_bytes() == settings
-    assert {path.name for path in folder.iterdir()} == {"launch.sh", "nccl.sh", "notes.txt", "settings.sh", "slurm.sh"}
+    assert {path.name for path in folder.glob("[!.]*")} == {
+        "launch.sh",
+        "nccl.sh",
+        "notes.txt",
+        "settings.sh",
+        "slurm.sh",
+    }
     assert "#SBATCH --nodes=2\n" in (folder / "slurm.sh").read_text()
     assert set(report["unfilled"]) == {"TOKENIZER", "DATA_PATH"} and "peft_config.json" in report["removed"]
 

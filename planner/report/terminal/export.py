@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
-
 from planner.files import to_json
 from planner.report import text
 from planner.targets.launch.build import LAUNCH_FILE, SETTINGS_FILE, SLURM_FILE
@@ -31,9 +29,10 @@ def show_export(exported: Exported, as_json: bool) -> None:
         text.heading(f"Set these in {folder / SETTINGS_FILE}")
         for name, meaning in written.unfilled.items():
             text.paragraph(meaning, f"  {name:<15}")
-    script = SLURM_FILE if SLURM_FILE in written.files else LAUNCH_FILE
+    present = {*written.files, *written.kept}
+    script = SLURM_FILE if SLURM_FILE in present else LAUNCH_FILE
     text.line()
-    text.line(f"{'Then' if written.unfilled else 'Next'}: {shlex.join(['bash', str(folder / script)])}")
+    text.line(f"{'Then' if written.unfilled else 'Next'}: {text.command('bash', folder / script)}")
     if script == LAUNCH_FILE and exported.nodes > 1:
-        numbers = "in hosts.txt" if "hosts.txt" in written.files else "with NODE_RANK and MASTER_ADDR set"
+        numbers = "in hosts.txt" if "hosts.txt" in present else "with NODE_RANK and MASTER_ADDR set"
         text.paragraph(f"Run it on each of the {exported.nodes} nodes {numbers}, or export again with --slurm.")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -78,7 +77,8 @@ def _next_command(trainer: str, output: Path | None, arguments: Sequence[str]) -
         names = (f"{stem}{f'-{number}' if number > 1 else ''}.json" for number in range(1, 10_000))
         return next((name for name in names if not Path(name).exists()), f"{stem}.json")
 
-    now, best = str(output or free("current")), free("recommended")
-    commands = [] if output else [[*arguments, "-o", now]]
+    now = output or Path(free("current"))
+    best = free("recommended")
+    commands: list[list[str | Path]] = [] if output else [[*arguments, "-o", now]]
     commands += [["recommend", now, "--target", trainer, "-o", best], ["export", best]]
-    return " && ".join(shlex.join(["planner", *words]) for words in commands)
+    return " && ".join(text.command("planner", *words) for words in commands)

@@ -45,7 +45,7 @@ def show_next(plan: Plan, output: Path | None, arguments: Sequence[str]) -> None
     text.line()
     if output:
         verb = "export" if plan.prediction.fits else "explain"
-        text.line(f"Saved. Next: {shlex.join(['planner', verb, str(output)])}")
+        text.line(f"Saved. Next: {text.command('planner', verb, output)}")
         return
     names = (f"plan{f'-{number}' if number > 1 else ''}.json" for number in range(1, 10_000))
     name = next((name for name in names if not Path(name).exists()), "plan.json")

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-import yaml
-
 from planner.plan.layout import Assignment
 from planner.targets.accelerate.rules import ACCELERATE
 from planner.targets.huggingface import export as huggingface
 from planner.targets.launch.parts import Export
 from planner.targets.launch.scripts import MARK
 from planner.targets.target import Case
+from planner.yaml_text import to_yaml
 
 CONFIG_FILE = "accelerate.yaml"
 SIZE_BASED_PARAMETERS = 1_000_000  # the least that FSDP2 wraps in a model whose blocks it does not know
@@ -39,7 +38,7 @@ def export(case: Case, assignment: Assignment) -> Export:
     header = f"# {MARK}, for `accelerate launch --config_file`. launch.sh sets the same without it.\n"
     return Export(
         files={
-            CONFIG_FILE: header + yaml.safe_dump(config, sort_keys=False),
+            CONFIG_FILE: header + to_yaml(config),
             **huggingface.files(case, ACCELERATE.software, arguments, engine=engine, dtype=dtype),
         },
         settings=huggingface.settings(case),

@@ -34,7 +34,7 @@ _STRATEGIES = {
 
 
 def read_deepspeed(path: Path, reading: Reading) -> None:
-    config, layout = Settings(flattened(read_document(path)), str(path)), reading.layout
+    config, layout = Settings(flattened(read_document(path, yaml_version=(1, 1))), str(path)), reading.layout
     zero = layout["zero"] = config.count("zero_optimization.stage", 0, least=0)
     if zero > 3:
         config.refuse("zero_optimization.stage", "Write 0, 1, 2 or 3.")

@@ -5,13 +5,12 @@ from __future__ import annotations
 import json
 import shlex
 
-import yaml
-
 from planner.plan.layout import Assignment
 from planner.targets.importing.reading import flattened
 from planner.targets.launch import nccl_env
 from planner.targets.launch.build import exporter_of
 from planner.targets.target import Case, Target
+from planner.yaml_text import parse_yaml
 
 
 def switches(target: Target, case: Case, assignment: Assignment) -> dict[str, str]:
@@ -25,7 +24,7 @@ def switches(target: Target, case: Case, assignment: Assignment) -> dict[str, st
                 found[flag] = f"{found[flag]} {shlex.quote(word)}".strip()
     for name, text in export.files.items():
         if name.endswith((".json", ".yaml")):
-            found |= {key: json.dumps(value) for key, value in flattened(yaml.safe_load(text)).items()}
+            found |= {key: json.dumps(value) for key, value in flattened(parse_yaml(text)).items()}
     variables = {**nccl_env.environment(case), **export.environment}
     return found | {
         name: shlex.quote(value)

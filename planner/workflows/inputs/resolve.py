@@ -147,7 +147,7 @@ def _changed_model(model: Model, keys: dict[str, Any]) -> Model:
         model = replace(model, name=str(keys.pop("name")))
     if not keys:
         return model
-    import yaml
+    from planner.yaml_text import parse_yaml
 
     config = model.config or {}
     known = {*config, *(defaulted_keys(config) if config else ())}
@@ -155,7 +155,7 @@ def _changed_model(model: Model, keys: dict[str, Any]) -> Model:
         remedy = suggest(unknown[0], [*known, "name"])
         raise PlannerError("unknown_key", f"The config of {model.name} has no key '{unknown[0]}'.", remedy)
     scalars = {
-        key: yaml.safe_load(v) if str(v).replace(".", "").isalnum() and isinstance(v, str) else v
+        key: parse_yaml(v, (1, 1)) if str(v).replace(".", "").isalnum() and isinstance(v, str) else v
         for key, v in keys.items()
     }
     return replace(model_from_config(config | scalars, model.name, "--set model"), source=model.source)

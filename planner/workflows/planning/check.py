@@ -7,9 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from planner import __version__
 from planner.cluster.load import load_cluster
 from planner.errors import PlannerError
-from planner.files import source_of
+from planner.files import source_of, to_json
+from planner.model.record import record_of
 from planner.plan.describe import layout_text, value_text
 from planner.plan.document import Plan
 from planner.plan.store import assignment_of, load_plan
@@ -23,7 +25,7 @@ ROUNDING = 1e-7  # saved figures have nine digits
 
 
 class Finding(NamedTuple):
-    kind: str  # input, launch, fit, prediction, beaten or decision
+    kind: str  # planner, input, launch, fit, prediction, beaten or decision
     message: str
 
 
@@ -33,7 +35,18 @@ class Verdict(NamedTuple):
 
 
 def check_plan(path: Path, tolerance: float, *, exact: bool) -> Verdict:
+    """What no longer holds of the saved plan, and the plan that would be made today."""
     saved = load_plan(path)
+    findings, fresh = _compared(saved, tolerance, exact=exact)
+    kinds = {finding.kind for finding in findings}
+    if saved.planner_version != __version__ and kinds - {"input"}:
+        cause = "The planner changed too" if "input" in kinds else "The planner changed, not your inputs"
+        versions = f"{saved.planner_version} made this plan, and {__version__} checks it"
+        findings.insert(0, Finding("planner", f"{cause}: {versions}."))
+    return Verdict(findings, fresh)
+
+
+def _compared(saved: Plan, tolerance: float, *, exact: bool) -> Verdict:
     inputs, findings = _present_inputs(saved)
     findings += _repriced(saved, tolerance + ROUNDING)
     try:
@@ -55,7 +68,7 @@ def check_plan(path: Path, tolerance: float, *, exact: bool) -> Verdict:
 def _present_inputs(saved: Plan) -> tuple[Inputs, list[Finding]]:
     """The plan's inputs, with those whose files have changed read again."""
     inputs, findings = inputs_of(saved), []
-    again: dict[str, str] = {}
+    reread: dict[str, tuple[str, dict[str, str]]] = {}
     for part, source in (("model", saved.model.source), ("cluster", saved.cluster.source)):
         if source is None:
             continue
@@ -66,13 +79,25 @@ def _present_inputs(saved: Plan) -> tuple[Inputs, list[Finding]]:
             else:
                 inputs = replace(inputs, cluster=inputs.cluster.model_copy(update={"source": None}))
         elif source_of(Path(source.path)).sha256 != source.sha256:
-            findings.append(Finding("input", f"The {part} file {source.path} has changed."))
+            before = _contents(inputs_of(saved), part)
             if part == "model":
                 inputs = replace(inputs, model=resolve_model(inputs.model.factory or source.path))
             else:
                 inputs = replace(inputs, cluster=load_cluster(source.path))
-            again |= {key: value for key, value in saved.overrides.items() if key.startswith(part)}
-    return with_settings(inputs, again) if again else inputs, findings
+            reread[part] = (source.path, before)
+    if again := {key: value for key, value in saved.overrides.items() if key.partition(".")[0] in reread}:
+        inputs = with_settings(inputs, again)
+    for part, (path, before) in reread.items():
+        if keys := [key for key, value in _contents(inputs, part).items() if value != before[key]]:
+            findings.append(Finding("input", f"The {part} file {path} has changed: {', '.join(keys)}."))
+    return inputs, findings
+
+
+def _contents(inputs: Inputs, part: str) -> dict[str, str]:
+    """What the model's or the cluster's file says, key by key, whatever its comments and spacing."""
+    record = record_of(inputs.model) if part == "model" else inputs.cluster
+    keys = record.model_dump(mode="json", exclude={"source", "assumed"})
+    return {key: to_json(value, sort_keys=True) for key, value in keys.items()}
 
 
 def _present_s(saved: Plan, otherwise_s: float) -> float:

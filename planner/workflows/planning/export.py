@@ -11,9 +11,9 @@ from planner.errors import PlannerError, suggest
 from planner.plan.document import Plan, Prediction
 from planner.plan.layout import Assignment
 from planner.plan.rules import meaning_objections, shape_objections
-from planner.plan.store import assignment_of, load_plan, plan_json, stage_objections
+from planner.plan.store import assignment_of, load_plan, plan_json, source_files, stage_objections
 from planner.targets.launch import nccl_env
-from planner.targets.launch.build import launch_files
+from planner.targets.launch.build import SETTINGS_FILE, launch_files
 from planner.targets.launch.folder import Written, write_folder
 from planner.targets.registry import TARGETS, assignment_objections, objections, target_named
 from planner.targets.target import Case, Target
@@ -61,20 +61,20 @@ def export_plan(
     launch = launch_files(target, case, assignment, only_nccl=to == NCCL)
     folder = folder or Path(f"{path.stem}-{to}")
     if to == "pytorch":  # its training script applies the plan itself
-        if path.resolve() == (folder / PLAN_FILE).resolve():
-            raise PlannerError(
-                "unwritable_file", f"The export would overwrite {path}.", "Name another folder after -o."
-            )
         launch.files[PLAN_FILE] = plan_json(fresh, folder)
+    written = write_folder(folder, launch, slurm=slurm, inputs=[path, *source_files(plan)])
+    warnings = [] if prediction.fits else [f"The plan is predicted not to fit: {_shortfall(prediction)}."]
+    if edited := [name for name in written.kept if name != SETTINGS_FILE and name in launch.files]:
+        warnings.append(f"Your edits to {', '.join(edited)} are kept. The prediction does not know of them.")
     return Exported(
         to=to,
         version=None if to == NCCL else target.release(inputs.job).version,
         folder=folder,
         nodes=inputs.cluster.nodes,
-        written=write_folder(folder, launch, slurm=slurm),
+        written=written,
         prediction=prediction,
         notes=[*_differences(plan, target, assignment, prediction), *launch.notes, *_lossy_notes(plan)],
-        warnings=[] if prediction.fits else [f"The plan is predicted not to fit: {_shortfall(prediction)}."],
+        warnings=warnings,
     )
 
 
