@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import shlex
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Exit, Option
 
-from planner.errors import PlannerError
+from planner.errors import BAD_INPUT, PlannerError
 
 from . import flags, options
+
+if TYPE_CHECKING:
+    from planner.targets.importing.source import Supplied
 
 
 def command(
@@ -30,7 +34,19 @@ def command(
     runs: Annotated[Path | None, Option("--runs", metavar="FILE", help="Price recorded runs, one per line.")] = None,
     from_: Annotated[
         Path | None,
-        Option("--from", metavar="FILE", help="Your Megatron script or log, DeepSpeed JSON or Accelerate YAML."),
+        Option(
+            "--from", metavar="FILE", help="Your Megatron script or log, or DeepSpeed, Accelerate or torchtitan config."
+        ),
+    ] = None,
+    script_args: Annotated[
+        str | None, Option("--script-args", metavar="'A B'", help="With --from: the script's own arguments.")
+    ] = None,
+    env: Annotated[
+        list[str] | None, Option("--env", metavar="NAME=VALUE", help="With --from: a variable of the script.")
+    ] = None,
+    ignore: Annotated[
+        list[str] | None,
+        Option("--ignore", metavar="NAMES", help="With --from: give a verdict without these settings, or all."),
     ] = None,
     output: options.Output = None,
     as_json: options.Json = False,
@@ -41,6 +57,8 @@ def command(
         "global_batch": global_batch,
         "batch_tokens": batch_tokens, "precision": precision, "target": target, "allow": allow, "tokens": tokens,
     }  # fmt: skip
+    if not from_ and (script_args is not None or env or ignore):
+        raise PlannerError("bad_usage", "--script-args, --env and --ignore describe a file.", "Add --from FILE.")
     if runs:
         if any((model, set_, fix, from_, output, *named.values())):
             raise PlannerError("bad_usage", "--runs takes its inputs from the file.", "Keep only --cluster and --json.")
@@ -48,7 +66,10 @@ def command(
         return
     flags.guard_output(output, model, cluster, from_)
     if from_:
-        _price_job(from_, model, cluster, flags.settings_from(set_, fix, **named), output, as_json)
+        from planner.workflows.existing_job.price import estimate_from
+
+        settings = flags.settings_from(set_, fix, **named)
+        flags.emit(estimate_from(from_, model, cluster, settings, _supplied(script_args, env, ignore)), output, as_json)
         return
     if model is None:
         raise PlannerError(
@@ -59,12 +80,20 @@ def command(
     flags.emit(estimate_plan(flags.inputs_from(model, cluster, set_, fix, **named)), output, as_json)
 
 
-def _price_job(
-    path: Path, model: str | None, cluster: str | None, settings: dict[str, Any], output: Path | None, as_json: bool
-) -> None:
-    from planner.workflows.existing_job.price import estimate_from
+def _supplied(script_args: str | None, env: list[str] | None, ignore: list[str] | None) -> Supplied:
+    from planner.targets.importing.source import Supplied
 
-    flags.emit(estimate_from(path, model, cluster, settings), output, as_json)
+    try:
+        arguments = None if script_args is None else shlex.split(script_args)
+    except ValueError as error:
+        raise PlannerError("bad_usage", f"--script-args: {error}.", "Quote them as for the shell.") from None
+    variables = {}
+    for pair in env or ():
+        name, equals, value = pair.removeprefix("$").partition("=")
+        if not (equals and name.isidentifier()):
+            raise PlannerError("bad_usage", f"--env got '{pair}'.", "Write --env NAME=VALUE, once for each variable.")
+        variables[name] = value
+    return Supplied(arguments, variables, [name for names in ignore or () for name in names.split(",")])
 
 
 def _price_runs(path: Path, cluster: str | None, as_json: bool) -> None:
@@ -81,3 +110,5 @@ def _price_runs(path: Path, cluster: str | None, as_json: bool) -> None:
         flags.print_json(answers)
     else:
         show_runs(rows, answers)
+    if all("error" in answer for answer in answers):
+        raise Exit(BAD_INPUT)

@@ -58,7 +58,7 @@ class Prediction(Record):
     peak_allocated_gib: float = Field(description="of that, tensors")
     headroom_gib: float
     host_memory_gib: float = Field(description="per node, for offloaded state")
-    fits: bool
+    fits: bool | None = Field(description="null while `imported.doubts` withholds the verdict")
     time_s: dict[str, float] = Field(description="the step time by cause: compute, bubble, exposed traffic and so on")
     caveats: list[str] = Field([], description="where the prediction lies outside what was validated")
 
@@ -129,12 +129,23 @@ class Shortcut(Record):
     changes: list[Change]
 
 
+class Doubt(Record):
+    """A setting of the user's file that could move time or memory, and is unknown or unresolved."""
+
+    setting: str = Field(description="as --ignore takes it")
+    why: str
+    key: str | None = Field(None, description="the key that supplies it, or `model` for MODEL")
+
+
 class Imported(Record):
     """What `estimate --from` could not use, and how the job compares."""
 
     file: str
     unresolved: list[str] = Field(description="variables, and settings left to 'auto'")
     unused: list[str] = Field(description="settings that may bear on time or memory, and were not priced")
+    doubts: list[Doubt] = Field([], description="while there is one, nothing is compared and `fits` is null")
+    ignored: list[str] = Field([], description="the settings that --ignore took out of the doubts")
+    within_file: bool = Field(False, description="whether the comparison keeps to what the file can change")
     recommended: Alternative | None = None
     speedup: float | None = None
     changes: list[Change] = Field([], description="the settings of yours that differ")

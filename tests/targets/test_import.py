@@ -7,6 +7,7 @@ import pytest
 
 from planner.errors import PlannerError
 from planner.plan.rules import idle_keys
+from planner.targets.importing.source import Supplied
 from planner.workflows.existing_job.price import estimate_from, price_job
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "trainers"
@@ -63,7 +64,7 @@ def test_a_script_is_priced_beside_the_recommendation(cli, tmp_path, monkeypatch
     assert plan["model"]["parameters"] == 8_030_261_248  # Llama 3 8B
     assert (layout["dp"], layout["tp"], layout["pp"], layout["sequence_parallel"]) == (4, 4, 2, True)
     assert (plan["lossy"]["method"], plan["job"]["allow"]) == ("bf16", ["bf16"])  # from --grad-reduce-in-bf16
-    assert imported["unused"] == [] and "$SLURM_NNODES" in imported["unresolved"]
+    assert imported["unused"] == [] and imported["unresolved"] == ["$2", "$1"]
     assert {"setting": "--recompute-method", "yours": "uniform", "recommended": None} in imported["changes"]
     assert imported["speedup"] > 1.2  # full recomputation alone costs a forward pass in four
     text = cli(*command).out
@@ -84,7 +85,7 @@ def test_a_script_is_priced_beside_the_recommendation(cli, tmp_path, monkeypatch
 def test_applying_the_changes_gives_the_promised_job(read, tmp_path, flags):
     flags = f"{GPT} --micro-batch-size 1 --global-batch-size 64 {flags}"
     now = read(f"torchrun --nproc_per_node 8 pretrain_gpt.py {flags}")
-    imported = estimate_from(tmp_path / "job.sh", None, "dgx-h100", {}).imported
+    imported = estimate_from(tmp_path / "job.sh", None, "dgx-h100", {}, Supplied(ignored=["all"])).imported
     assert 1 < imported.shortcut.speedup <= imported.speedup
     for advice in (imported, imported.shortcut):
         written = dict(f"--{part.strip()}".partition(" ")[::2] for part in flags.split("--")[1:])
@@ -145,7 +146,8 @@ def test_a_deepspeed_config():
     layout = plan.layout
     assert (layout.dp, layout.micro_batch, layout.zero, layout.offload) == (8, 2, 3, "optimizer")
     assert reading.unresolved == ["zero_optimization.reduce_bucket_size"]
-    assert reading.unused == ["zero_optimization.stage3_max_live_parameters"]
+    assert layout.bucket_mib == 4096**2 * 2 / 2**20  # Trainer's "auto", in 16-bit gradients
+    assert [doubt.setting for doubt in reading.doubts] == ["seq_len", "recompute"]
 
 
 def test_an_accelerate_config():
@@ -156,15 +158,15 @@ def test_an_accelerate_config():
 @pytest.mark.parametrize(
     ("name", "text", "named"),
     [
-        ("a.sh", "", "holds no Megatron arguments"),
-        ("a.sh", "echo 'open\n", "line 1: a quote is never closed"),
+        ("a.sh", "", "not for a trainer that planner reads"),
+        ("a.sh", "echo 'open\n", "line 1 is not valid shell"),
         ("a.sh", "A=xx\n" + "A=$A$A\n" * 40, "expand to more than"),
         ("a.sh", f"python p.py {GPT} --micro-batch-size many", "--micro-batch-size is 'many'"),
         ("a.sh", f"python p.py {GPT} --pipeline-model-parallel-size 5", "24 layers do not divide"),
         ("a.sh", f"python p.py {GPT} --tensor-model-parallel-size 16", "add --nodes"),
         ("a.json", '{"zero_optimization": {"stage": 4}}', "zero_optimization.stage is 4"),
         ("a.json", '{"zero_optimization": {"stage": 2},}', "not valid JSON"),
-        ("a.json", '{"hidden_size": 8}', "neither a DeepSpeed config"),
+        ("a.json", '{"hidden_size": 8}', "not for a trainer that planner reads"),
         ("a.json", '{"train_batch_size": 256, "train_micro_batch_size_per_gpu": 3}', "not a multiple"),
         ("a.yaml", "distributed_type:", "distributed_type is None"),
         ("a.yaml", "distributed_type: XLA", "distributed_type is 'XLA'"),

@@ -198,7 +198,7 @@ def _scatter(explained: Explained) -> dict[str, Any]:
     dots = [dot(trainer, layout, *point) for (trainer, layout), point in shown.items()]
     return {
         "dots": sorted(dots, key=lambda each: -each.series),
-        "own": dot(plan.trainer, plan.layout, own.peak_memory_gib, own.step_time_s, own.fits),
+        "own": dot(plan.trainer, plan.layout, own.peak_memory_gib, own.step_time_s, bool(own.fits)),
         "left_out": len(points) - len(shown),
         "across": across.ticks("{:g} GiB".format),
         "up": up.ticks(text.seconds),

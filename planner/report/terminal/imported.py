@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from planner.plan.describe import layout_text
-from planner.plan.document import Change, Imported, Plan
+from planner.plan.document import Alternative, Change, Imported, Plan
 from planner.report import text
-from planner.report.terminal.plan import memory_text, show_plan
+from planner.report.terminal.plan import field, job_text, memory_text, show_plan, title_text
+from planner.workflows.existing_job.price import flag_for
 
 NOTICEABLE = 1.01  # a smaller gain is no reason to touch a running job
 
@@ -16,16 +17,49 @@ NOTICEABLE = 1.01  # a smaller gain is no reason to touch a running job
 def show_imported(plan: Plan, output: Path | None, arguments: Sequence[str]) -> None:
     assert plan.imported
     imported = plan.imported
-    verdict = _verdict(plan, imported)
-    if verdict:
+    if imported.doubts:
+        _show_withheld(plan, imported, arguments)
+        return
+    if verdict := _verdict(plan, imported):
         text.paragraph(verdict, bold=True)
+    if imported.ignored:
+        text.paragraph(f"Ignored, as you asked: {', '.join(imported.ignored)}.")
+    if verdict or imported.ignored:
         text.line()
     show_plan(plan)
-    for label, names in (("Could not be resolved", imported.unresolved), ("Not priced", imported.unused)):
-        if names:
-            text.paragraph(f"{label}: {', '.join(names)}.", "Note: ")
-    if not (best := imported.recommended) or not _is_worth_it(plan, imported):
-        return
+    if (best := imported.recommended) and _is_worth_it(plan, imported):
+        _show_recommended(best, imported)
+        if not imported.within_file:
+            text.line()
+            text.line(f"Next: {_next_command(best.trainer, output, arguments)}")
+    if imported.within_file:
+        text.line()
+        text.line("Only changes of this file were considered. --target also considers those of the training code.")
+        text.line(f"Next: {text.command('planner', *arguments, '--target', plan.trainer)}")
+
+
+def _show_withheld(plan: Plan, imported: Imported, arguments: Sequence[str]) -> None:
+    """What was not understood, and then what was, with no word on whether it fits."""
+    count = text.counted(len(imported.doubts), "setting")
+    text.paragraph(f"No verdict: {count} in {imported.file} could change the job's time or memory.", bold=True)
+    for doubt in imported.doubts:
+        remedy = f" Give {flag_for(doubt.key)}." if doubt.key else ""
+        text.paragraph(f"{doubt.setting} {doubt.why}.{remedy}", "  ")
+    text.heading("Without them")
+    text.paragraph(title_text(plan), "  ")
+    field("Layout", layout_text(plan.layout))
+    field("Job", job_text(plan))
+    field("Step", text.seconds(plan.prediction.step_time_s))
+    field("Memory", f"{plan.prediction.peak_memory_gib:.1f} GiB at the peak")
+    text.line()
+    for note in plan.notes:
+        text.paragraph(note, "Note: ")
+    text.line("Supply them (also with --env and --script-args), or ask for a verdict without them.")
+    ignored = ",".join(dict.fromkeys(doubt.setting.lstrip("-$") for doubt in imported.doubts))
+    text.line(f"Next: {text.command('planner', *arguments, '--ignore', ignored)}")
+
+
+def _show_recommended(best: Alternative, imported: Imported) -> None:
     if shortcut := imported.shortcut:
         text.heading(f"{shortcut.speedup:.2f}× faster with just")
         _show_changes(shortcut.changes)
@@ -37,8 +71,6 @@ def show_imported(plan: Plan, output: Path | None, arguments: Sequence[str]) -> 
         text.paragraph(f"your job spends more on {best.why}", "  Why     ")
     text.line()
     _show_changes(imported.changes)
-    text.line()
-    text.line(f"Next: {_next_command(best.trainer, output, arguments)}")
 
 
 def _is_worth_it(plan: Plan, imported: Imported) -> bool:
@@ -56,6 +88,8 @@ def _verdict(plan: Plan, imported: Imported) -> str:
         few = imported.shortcut
         shorter = f", or {few.speedup:.2f}× with just {len(few.changes)}" if few else ""
         return f"Your job would be {imported.speedup:.2f}× faster with {changes}{shorter}."
+    if imported.within_file:
+        return "Your job fits, and no change of this file makes it faster."
     return "Your job is as fast as the recommended plan."
 
 

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import math
-import re
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeVar
 
 from planner.errors import PlannerError
+from planner.model.graph import Model
+from planner.plan.document import Doubt
 from planner.plan.job import Choice
-from planner.targets.importing.shell import unknowns
+from planner.plan.layout import Layout
+from planner.targets.importing.shell.unknown import readable, unknowns
 
 Value = TypeVar("Value")
 MAX_NUMBER = 2**53
+_OFF = ("false", "0", "0.0", "")
 
 
 @dataclass
@@ -29,19 +32,58 @@ class Reading:
     accumulation: int | None = None  # micro-batches in a step, where that gives the global batch
     optimizer_instances: int = 1  # copies of the sharded state; 0 for one in each node
     config: dict[str, Any] | None = None  # the model, as a Hugging Face config that may lack `vocab_size`
+    model_name: str | None = None  # or else a built-in model
     own_flags: dict[str, str] = field(default_factory=dict)  # as written, where an export would write others
-    open_keys: dict[str, str] = field(default_factory=dict)  # key → the setting whose value could not be resolved
+    spell: Callable[[Layout, int], dict[str, str]] | None = None  # a layout and its batch in the words of the file
+    own_settings: tuple[str, ...] = ("",)  # or else how the names of an export's settings begin, if the file has them
+    # Layout keys that an edit of the file cannot freely change, with their possible values: None for the job's own.
+    confined: dict[str, Choice | list[Choice] | None] = field(default_factory=dict)
+    by_model: Callable[[Model], dict[str, Choice]] | None = None  # layout keys that the trainer derives from the model
+    open_keys: dict[str, str] = field(default_factory=dict)  # key → the setting without which nothing can be priced
     unresolved: list[str] = field(default_factory=list)  # variables, and settings left to "auto"
-    unused: list[str] = field(default_factory=list)  # settings that may bear on time or memory, and were not priced
+    doubts: list[Doubt] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    def doubt(self, setting: str, why: str, key: str | None = None) -> None:
+        """Withholds the verdict, until the user supplies `key` or ignores the setting."""
+        self.doubts.append(Doubt(setting=setting, why=why, key=key))
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """What is known of a trainer's settings, by their exact names. Any other setting is unknown."""
+
+    harmless: Collection[str]  # they move neither the time nor the memory of a step
+    priced_at: Mapping[str, Collection[str]]  # the only values, in lower case, that the price holds for
+    keys: Mapping[str, str]  # the key by which a user can supply a setting
 
 
 class Settings:
     """A trainer's settings by name. It remembers which were asked for, so that the rest can be named."""
 
     def __init__(self, values: Mapping[str, Any], where: str, *, flags: bool = False) -> None:
-        self.values, self.where, self._flags = values, where, flags
+        self.values = values
+        self.where = where
+        self._flags = flags
         self._asked: set[str] = set()
+
+    def doubts(self, known: Vocabulary, *, lists_all: bool = False) -> Iterator[Doubt]:
+        """The settings that are neither priced nor harmless. Where all are listed, one that is off is passed over."""
+        for name, value in self.values.items():
+            word = str(value).strip().lower()
+            if name in known.harmless or value is None or word in known.priced_at.get(name, ()):
+                continue
+            if self.is_open(name):
+                why = f"is {readable(value):.60}, which the file does not resolve"
+            elif name in self._asked:
+                continue
+            elif name in known.priced_at or name in known.keys:
+                why = "is not priced" if value is True else f"is not priced at {value!s:.60}"
+            elif lists_all and word in _OFF:
+                continue
+            else:
+                why = "is not a setting that planner can price"
+            yield Doubt(setting=self.spelt(name), why=why, key=known.keys.get(name))
 
     def spelt(self, name: str) -> str:
         return f"--{name.replace('_', '-')}" if self._flags else name
@@ -86,10 +128,6 @@ class Settings:
             self.refuse(name, "It takes no value." if self._flags else "Write true or false.")
         return word in ("true", "1", "yes")
 
-    def switch(self, name: str) -> bool:
-        """A flag that takes no value, so that it is on even where an unknown word follows it."""
-        return self.flag(name) or self.is_open(name)
-
     def choice(self, name: str, meanings: Mapping[str, Value], default: Value) -> Value:
         if (value := self.get(name)) is None:
             return default
@@ -97,8 +135,10 @@ class Settings:
             self.refuse(name, f"Use one that can be priced: {', '.join(meanings)}.")
         return meanings[word]
 
-    def unused(self, harmless: re.Pattern[str]) -> list[str]:
-        return [self.spelt(name) for name in self.values if name not in self._asked and not harmless.search(name)]
+
+def names(text: str, prefix: str = "") -> frozenset[str]:
+    """The names that a text lists, each after the prefix."""
+    return frozenset(prefix + name for name in text.split())
 
 
 def flattened(document: Mapping[Any, Any], levels: int = 3) -> dict[str, Any]:

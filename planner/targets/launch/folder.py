@@ -9,7 +9,7 @@ from pathlib import Path
 
 from planner.errors import PlannerError
 from planner.files import Record, check_outputs, read_document, read_text, to_json, validate, write_text
-from planner.targets.importing.shell import read_script
+from planner.targets.importing.shell.follow import read_script
 from planner.targets.launch.build import LAUNCH_FILE, SETTINGS_FILE, SLURM_FILE, LaunchFiles
 
 MANIFEST_FILE = ".planner-export.json"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -12,28 +13,49 @@ from planner.model.config import model_from_config
 from planner.model.graph import Model
 from planner.plan.describe import why_slower
 from planner.plan.document import Alternative, Imported, Plan, Shortcut
-from planner.plan.keys import pinned
+from planner.plan.keys import LAYOUT_KEYS, pinned
 from planner.targets.importing.detect import read_job
 from planner.targets.importing.reading import Reading
+from planner.targets.importing.source import Source, Supplied
 from planner.workflows.existing_job.changes import changes_between, with_few_changes
 from planner.workflows.inputs.resolve import Inputs, Settings, gather_inputs, split_key, with_settings
 from planner.workflows.planning.estimate import FOLLOWERS, estimate_plan, plain_layout
 from planner.workflows.planning.recommend import recommend_plan
 
 _SIZE_KEYS = {"nodes", "devices", "devices_per_node", "hosts"}
-_FLAG_OF = {"global_batch": "--global-batch", "seq_len": "--seq-len"}
 _SHAPE_KEYS = ("num_hidden_layers", "hidden_size", "num_attention_heads")
 
 
-def estimate_from(path: Path, model: str | None, cluster: str | None, settings: Settings) -> Plan:
-    """The user's flags override the file. `--target` is the trainer to compare with: by default, the file's own."""
-    given = {split_key(key)[1]: value for key, value in settings.items()}
-    plan, inputs, reading = price_job(path, model, cluster, settings)
-    imported = Imported(file=str(path), unresolved=reading.unresolved, unused=reading.unused)
+def estimate_from(
+    path: Path, model: str | None, cluster: str | None, settings: Settings, supplied: Supplied | None = None
+) -> Plan:
+    """The job's plan, with the faster one in `imported` unless a doubt withholds the verdict.
+
+    The user's flags override the file. `--target` is the trainer to compare with; without it, only what the file can
+    change is changed.
+    """
+    supplied = supplied or Supplied()
+    target = {split_key(key)[1]: value for key, value in settings.items()}.get("target")
+    plan, inputs, reading = price_job(path, model, cluster, settings, supplied)
+    if target:
+        reading.confined = {}
+    imported = Imported(
+        file=str(path),
+        unresolved=reading.unresolved,
+        unused=[doubt.setting for doubt in reading.doubts if not doubt.key],
+        doubts=[doubt for doubt in reading.doubts if not supplied.ignores(doubt.setting)],
+        ignored=[doubt.setting for doubt in reading.doubts if supplied.ignores(doubt.setting)],
+        within_file=bool(reading.confined),
+    )
+    if imported.doubts:
+        return withheld(plan, imported)
+    kept = {key: getattr(plan.layout, key) if value is None else value for key, value in reading.confined.items()}
     try:
-        best = recommend_plan(with_settings(inputs, {"target": given.get("target")}))
+        best = recommend_plan(with_settings(inputs, {"target": target, "fix": kept}))
     except PlannerError as error:
-        return plan.model_copy(update={"imported": imported, "notes": [*plan.notes, f"No plan to compare: {error}"]})
+        is_confined = kept and error.code == "nothing_fits"
+        note = f"No change of {path.name} alone makes it fit." if is_confined else f"No plan to compare: {error}"
+        return plan.model_copy(update={"imported": imported, "notes": [*plan.notes, note]})
     why = why_slower(plan.prediction, best.prediction)
     found = {
         "recommended": Alternative(
@@ -42,16 +64,28 @@ def estimate_from(path: Path, model: str | None, cluster: str | None, settings: 
         "speedup": best.prediction.samples_per_s / plan.prediction.samples_per_s,
         "changes": (changes := changes_between(inputs, reading, plan, best)),
     }
-    near = with_few_changes(inputs, plan, best)
+    near = with_few_changes(inputs, reading, plan, best)
     if 0 < len(few := changes_between(inputs, reading, plan, near)) < len(changes):
         speedup = near.prediction.samples_per_s / plan.prediction.samples_per_s
         found["shortcut"] = Shortcut(layout=near.layout, speedup=speedup, changes=few)
     return plan.model_copy(update={"imported": imported.model_copy(update=found)})
 
 
-def price_job(path: Path, model: str | None, cluster: str | None, settings: Settings) -> tuple[Plan, Inputs, Reading]:
-    """The plan pins nothing, so that `recommend` on it searches freely."""
-    reading = read_job(path)
+def withheld(plan: Plan, imported: Imported) -> Plan:
+    """The plan without its verdict."""
+    prediction = plan.prediction.model_copy(update={"fits": None})
+    notes = [note for note in plan.notes if not re.search(r"\bfits?\b", note)]
+    return plan.model_copy(update={"prediction": prediction, "imported": imported, "notes": notes})
+
+
+def price_job(
+    path: Path, model: str | None, cluster: str | None, settings: Settings, supplied: Supplied | None = None
+) -> tuple[Plan, Inputs, Reading]:
+    """The job's plan, its inputs, and the reading with the doubts that the user's flags leave.
+
+    The plan pins nothing, so that `recommend` on it searches freely.
+    """
+    reading = read_job(Source(path, supplied or Supplied()))
     fix = pinned(settings.get("fix") or {})
     typed = {split_key(key): value for key, value in settings.items() if key != "fix"}
     names = {"global_batch" if name == "batch_tokens" else name for _, name in typed}
@@ -59,7 +93,7 @@ def price_job(path: Path, model: str | None, cluster: str | None, settings: Sett
     read = {f"job.{key}": value for key, value in reading.job.items() if key not in names}
     read |= {} if names & _SIZE_KEYS else _size(reading)
     read |= {".".join(key): value for key, value in typed.items()} | {"job.target": reading.trainer}
-    inputs = gather_inputs(model or _model(path, reading, typed), cluster, read)
+    inputs = gather_inputs(model or reading.model_name or _model(path, reading, typed), cluster, read)
     inputs = replace(inputs, job=inputs.job.model_copy(update={"fix": {}}), plan=None)
     try:
         keys = _layout_keys(inputs, reading, fix, resized=bool(names & _SIZE_KEYS))
@@ -72,19 +106,28 @@ def price_job(path: Path, model: str | None, cluster: str | None, settings: Sett
             f"{inputs.cluster.devices} devices" in error.message
         )
         raise PlannerError(error.code, f"{path}: {error.message}", error.remedy + resize) from None
+    given = {*names, *fix, *["model"] * bool(model), *["seq_len"] * (not plan.job.seq_len)}
+    given |= {"nodes"} if names & _SIZE_KEYS or inputs.cluster.nodes > 1 else set()
+    reading.doubts = [doubt for doubt in reading.doubts if doubt.key not in given]
     job = plan.job.model_copy(update={"fix": {}})
     notes = [*reading.notes, *_notes(inputs, reading, keys, names), *plan.notes]
     return plan.model_copy(update={"job": job, "notes": notes}), replace(inputs, job=job), reading
 
 
+def flag_for(key: str) -> str:
+    """How a user supplies a key."""
+    if key in ("global_batch", "seq_len", "precision", "nodes"):
+        return f"--{key.replace('_', '-')} VALUE"
+    return "MODEL" if key == "model" else f"--{'fix' if key in LAYOUT_KEYS else 'set'} {key}=VALUE"
+
+
 def _refuse_open_keys(path: Path, reading: Reading, given: set[str]) -> None:
     """A guess at one of these would price another job."""
     if missing := {key: cause for key, cause in reading.open_keys.items() if key not in given}:
-        flags = (f"{_FLAG_OF[key]} VALUE" if key in _FLAG_OF else f"--fix {key}=VALUE" for key in missing)
         raise PlannerError(
             "unresolved_value",
             f"{path}: only running it would tell some values: {'; '.join(missing.values())}.",
-            f"Add {' '.join(flags)}, or pass the log of a run.",
+            f"Add --script-args '…' or --env NAME=VALUE, or {' '.join(map(flag_for, missing))}, or pass a run's log.",
         )
 
 
@@ -100,9 +143,9 @@ def _size(reading: Reading) -> dict[str, int]:
 def _model(path: Path, reading: Reading, typed: dict[tuple[str, str], Any]) -> Model:
     example = "as in `planner estimate llama-3.1-8b --from …`"
     if reading.config is None:
-        unknown = ", ".join(name for name in reading.unresolved if name.startswith("$"))
+        unknown = ", ".join(each.setting for each in reading.doubts if each.key == "model" and "resolve" in each.why)
         message = f"{path} does not describe a whole model that planner knows"
-        message += f" (not resolved: {unknown})." if unknown else "."
+        message += f": only running it would tell {unknown} (--script-args, --env)." if unknown else "."
         raise PlannerError("missing_model", message, f"Name the model, {example}.")
     if "vocab_size" not in reading.config and ("model", "vocab_size") not in typed:
         remedy = f"Add --set model.vocab_size=N, or name the model, {example}."
@@ -113,6 +156,7 @@ def _model(path: Path, reading: Reading, typed: dict[tuple[str, str], Any]) -> M
 def _layout_keys(inputs: Inputs, reading: Reading, fix: dict[str, Any], *, resized: bool) -> dict[str, Any]:
     model, cluster = inputs.model, inputs.cluster
     keys: dict[str, Any] = {key: value for key, value in reading.layout.items() if key not in reading.open_keys}
+    keys |= reading.by_model(model) if reading.by_model else {}
     if (dp := keys.pop("dp", None)) and "tp" not in keys and resized:  # a DeepSpeed pipeline's ranks left over
         keys["tp"] = max(1, cluster.devices // (dp * keys["pp"]))
     for leader, followers in FOLLOWERS.items():
@@ -138,7 +182,7 @@ def _notes(inputs: Inputs, reading: Reading, keys: dict[str, Any], names: set[st
         yield f"The file is written for {own} devices, and is priced on {devices}."
     elif not names & _SIZE_KEYS and not size.keys() & {"nodes", "devices"}:
         yield f"The file does not give the number of nodes, so the cluster's {inputs.cluster.nodes} is taken (--nodes)."
-    if "micro_batch" not in keys:
+    if "micro_batch" not in keys and not any(doubt.key == "micro_batch" for doubt in reading.doubts):
         yield "The file does not give the micro-batch, so 1 is taken (--fix micro_batch=N)."
     theirs, ours = reading.config or {}, inputs.model.config or {}
     for key in _SHAPE_KEYS:

@@ -16,37 +16,39 @@ _SIZES = (
 )  # fmt: skip
 
 
-def config_from_flags(flags: Settings, reading: Reading) -> dict[str, Any] | None:
+def config_from_flags(flags: Settings, reading: Reading, program: str) -> dict[str, Any] | None:
     """None if the flags leave a size open, or describe a model that no family has."""
     layers, hidden, heads = (flags.optional(name) for name in _SIZES[:3])
     if not (layers and hidden and heads) or any(map(flags.is_open, _SIZES)) or flags.get("decoder_num_layers"):
         return None
-    gated = flags.switch("swiglu") or flags.switch("quick_geglu")
+    if "t5" in program:
+        return None
+    gated = flags.flag("swiglu") or flags.flag("quick_geglu")
     groups = flags.count("num_query_groups", 1)
-    kv_heads = groups if flags.switch("group_query_attention") else heads
+    kv_heads = groups if flags.flag("group_query_attention") else heads
     ffn = flags.count("ffn_hidden_size", int(8 * hidden / 3 / 64) * 64 if gated else 4 * hidden)
     config: dict[str, Any] = {
         "num_hidden_layers": layers,
         "hidden_size": hidden,
         "num_attention_heads": heads,
         "max_position_embeddings": flags.optional("max_position_embeddings") or flags.count("seq_length", 2048),
-        "tie_word_embeddings": not flags.switch("untie_embeddings_and_output_weights"),
+        "tie_word_embeddings": not flags.flag("untie_embeddings_and_output_weights"),
     }
     vocabulary = flags.optional("vocab_size") or flags.optional("padded_vocab_size")
     tokenizer = str(flags.get("tokenizer_type") or ("GPT2BPETokenizer" if "merge_file" in flags.values else ""))
     if vocabulary := vocabulary or _VOCABULARIES.get(tokenizer):
         config["vocab_size"] = vocabulary
     dropouts = flags.number("attention_dropout", 0.1), flags.number("hidden_dropout", 0.1)
-    rope = flags.get("position_embedding_type") == "rope" or flags.switch("use_rotary_position_embeddings")
+    rope = flags.flag("use_rotary_position_embeddings") | (flags.get("position_embedding_type") in ("rope", "yarn"))
     usual = (flags.get("normalization") == "RMSNorm") == rope == gated
     head_dim, epsilon = flags.count("kv_channels", hidden // heads), flags.number("layernorm_epsilon", 1e-5)
     if not gated and (kv_heads != heads or head_dim * heads != hidden or flags.get("num_experts")):
         return None
     if not usual or (gated and dropouts[1]):
         like = "Llama's: RMSNorm, rope and no hidden dropout" if gated else "GPT-2's: LayerNorm and learned positions"
-        reading.notes.append(f"The model's blocks are priced with these sizes, but as {like}.")
+        reading.doubt("architecture", f"is priced with the file's sizes, but with blocks like {like}", "model")
     if not gated:
-        return config | _classic(flags, ffn, *dropouts)
+        return config | _classic(flags, program, ffn, *dropouts)
     config |= {"intermediate_size": ffn, "num_key_value_heads": kv_heads, "head_dim": head_dim}
     config |= {"attention_dropout": dropouts[0], "rms_norm_eps": epsilon}
     config["rope_theta"] = flags.number("rotary_base", 10_000)
@@ -54,9 +56,9 @@ def config_from_flags(flags: Settings, reading: Reading) -> dict[str, Any] | Non
     return config | family if family else None
 
 
-def _classic(flags: Settings, ffn: int, attention_dropout: float, dropout: float) -> dict[str, Any]:
+def _classic(flags: Settings, program: str, ffn: int, attention_dropout: float, dropout: float) -> dict[str, Any]:
     binary_head = flags.flag("bert_binary_head", True)
-    if not binary_head or "bert" in f"{flags.get('program')} {flags.get('tokenizer_type')}".lower():
+    if not binary_head or "bert" in f"{program} {flags.get('tokenizer_type')}".lower():
         head = "PreTraining" if binary_head else "MaskedLM"
         return {"model_type": "bert", "architectures": [f"BertFor{head}"], "intermediate_size": ffn} | {
             "attention_probs_dropout_prob": attention_dropout,
@@ -72,13 +74,13 @@ def _window(flags: Settings) -> int | None:
 
 
 def _dense(flags: Settings) -> dict[str, Any] | None:
-    if flags.switch("multi_latent_attention"):
+    if flags.flag("multi_latent_attention"):
         return None
     if flags.flag("add_bias_linear", True):
         return {"model_type": "llama", "attention_bias": True, "mlp_bias": True}
-    if flags.switch("qk_layernorm"):
+    if flags.flag("qk_layernorm"):
         return {"model_type": "qwen3"}
-    if flags.switch("add_qkv_bias"):
+    if flags.flag("add_qkv_bias"):
         return {"model_type": "qwen2"}
     return {"model_type": "mistral", "sliding_window": size} if (size := _window(flags)) else {"model_type": "llama"}
 
@@ -87,8 +89,8 @@ def _with_experts(flags: Settings, layers: int, ffn: int) -> dict[str, Any] | No
     width, shared = flags.count("moe_ffn_hidden_size", ffn), flags.count("moe_shared_expert_intermediate_size", 0, 0)
     dense = [index for index, routed in enumerate(_routed_blocks(flags, layers)) if not routed]
     config = {"num_experts": flags.optional("num_experts"), "num_experts_per_tok": flags.count("moe_router_topk", 2)}
-    normed = flags.switch("qk_layernorm")
-    if flags.switch("multi_latent_attention"):
+    normed = flags.flag("qk_layernorm")
+    if flags.flag("multi_latent_attention"):
         if dense != list(range(len(dense))) or shared % width:
             return None
         return config | {
@@ -102,13 +104,13 @@ def _with_experts(flags: Settings, layers: int, ffn: int) -> dict[str, Any] | No
             "qk_rope_head_dim": flags.count("qk_pos_emb_head_dim", 64),
             "v_head_dim": flags.count("v_head_dim", 128),
         }
-    if flags.switch("quick_geglu"):
+    if flags.flag("quick_geglu"):
         flags.get("window_attn_skip_freq")
         return config | {"model_type": "gpt_oss", "intermediate_size": width, "sliding_window": _window(flags)}
     qwen = config | {"moe_intermediate_size": width, "mlp_only_layers": dense}
-    if shared or flags.switch("add_qkv_bias") or (dense and not normed):
+    if shared or flags.flag("add_qkv_bias") or (dense and not normed):
         flags.get("moe_shared_expert_gate")
-        bias = flags.switch("add_qkv_bias")
+        bias = flags.flag("add_qkv_bias")
         return qwen | {"model_type": "qwen2_moe", "shared_expert_intermediate_size": shared, "qkv_bias": bias}
     if normed:
         return qwen | {"model_type": "qwen3_moe"}

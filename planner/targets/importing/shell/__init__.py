@@ -1,0 +1,1 @@
+"""What a shell script would run, worked out from its syntax tree. Nothing is run."""
