@@ -44,7 +44,7 @@ def show(
 @command.command("import")
 def import_files(
     files: Annotated[
-        list[Path], Argument(metavar="FILE", help="`nvidia-smi topo -m`, Slurm's topology.conf, nccl-tests logs.")
+        list[Path], Argument(metavar="FILE", help="nvidia-smi's output, Slurm's topology.conf, nccl-tests logs.")
     ],
     nodes: options.Nodes = None,
     devices_per_node: options.DevicesPerNode = None,

@@ -18,9 +18,9 @@ def models(incomplete: str) -> list[str]:
 
 
 def clusters(incomplete: str) -> list[str]:
-    from planner.cluster.load import builtin_clusters
+    from planner.cluster.builtin import builtin_clusters, instances
 
-    return _with_files([*builtin_clusters(), "local"], incomplete)
+    return _with_files([*builtin_clusters(), *instances(), "local"], incomplete)
 
 
 def precisions() -> list[str]:

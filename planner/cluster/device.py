@@ -17,6 +17,9 @@ from planner.files import Record, read_document
 IntraNode = Literal["nvswitch", "nvlink", "xgmi", "pcie"]
 Architecture = Literal["volta", "turing", "ampere", "ada", "hopper", "blackwell", "cdna2", "cdna3", "cdna4"]
 
+# Files saved with release 0.1 may describe devices of their own under these names, and must not gain our keys.
+_BUILT_IN_SINCE_0_2 = ("a10", "h20", "h100-nvl", "h200-nvl", "rtx-4080", "rtx-6000-ada", "rtx-a5000", "rtx-a6000")
+
 
 class Device(Record):
     """Rates are dense peaks, and link speeds are for one direction. A built-in `name` supplies the absent keys."""
@@ -44,12 +47,14 @@ class Device(Record):
         if isinstance(data, dict) and isinstance(name := data.get("name"), str):
             data = {key: value.lower() if key == "architecture" and isinstance(value, str) else value
                     for key, value in data.items()}  # fmt: skip
+            required = [key for key, field in cls.model_fields.items() if field.is_required()]
+            if plain_name(name) in _BUILT_IN_SINCE_0_2 and data.keys() >= set(required):
+                return data
             if "architecture" not in data or plain_name(name) in builtin_devices():
                 try:
                     return _device_keys(device_name(name)) | data | {"name": device_name(name)}
                 except PlannerError as error:
-                    needed = ", ".join(key for key, field in cls.model_fields.items() if field.is_required())
-                    remedy = f"{error.remedy} A table for a device of your own has: {needed}."
+                    remedy = f"{error.remedy} A table for a device of your own has: {', '.join(required)}."
                     raise PlannerError(error.code, error.message, remedy) from None
         return data
 

@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from planner.cluster.device import Device, builtin_devices, load_device, plain_name, profile_files
+from planner.cluster.builtin import builtin_clusters, builtin_keys, instances
+from planner.cluster.device import Device, builtin_devices, load_device, plain_name
 from planner.cluster.hostlist import expand
 from planner.cluster.spec import Cluster
 from planner.cluster.topology import host_order, places
@@ -25,10 +26,6 @@ _GUESSED_FROM = {
 _HOST_OVER_DEVICE_MEMORY = 1.5  # the least among the built-in nodes of 80 GB devices
 
 
-def builtin_clusters() -> list[str]:
-    return list(profile_files("clusters"))
-
-
 def load_cluster(spec: str | Path | Cluster, /, **keys: Any) -> Cluster:
     """The cluster that `spec` names, with `keys` changed. A key given as None is left alone."""
     cluster = spec if isinstance(spec, Cluster) else _named(spec)
@@ -37,13 +34,19 @@ def load_cluster(spec: str | Path | Cluster, /, **keys: Any) -> Cluster:
 
 def _named(spec: str | Path) -> Cluster:
     path, name = Path(spec), plain_name(str(spec))
-    if name in builtin_clusters() and not isinstance(spec, Path):
+    if builtin_keys(name) and not isinstance(spec, Path):
         return cluster_from({"base": name}, name)
     if name == "local":
         from planner.cluster.local import local_keys
 
         return cluster_from(local_keys(), "nvidia-smi")
-    if isinstance(spec, Path) or path.suffix or len(path.parts) > 1 or (len(name) < 200 and path.is_file()):
+    is_instance = re.fullmatch(r"[\w.-]+\.(\d*xlarge|metal)", name) and not path.is_file()
+    if (
+        isinstance(spec, Path)
+        or (path.suffix and not is_instance)
+        or len(path.parts) > 1
+        or (len(name) < 200 and path.is_file())
+    ):
         keys = read_document(path, unique_keys=True)
         if isinstance(inner := keys.get("cluster"), dict):  # a saved plan, a measured row or a [cluster] table
             keys = inner
@@ -53,7 +56,7 @@ def _named(spec: str | Path) -> Cluster:
     if name in builtin_devices():
         raise PlannerError("unknown_cluster", f"'{spec}' is a device, not a cluster.", f"Add a count, as in 8x{name}.")
     otherwise = "Use a name from `planner list clusters`, a count and a device (4xrtx-4090), 'local' or a file."
-    remedy = suggest(name, builtin_clusters(), otherwise)
+    remedy = suggest(name, [*builtin_clusters(), *instances()], otherwise)
     raise PlannerError("unknown_cluster", f"'{spec!s:.60}' is not a built-in cluster or a file.", remedy)
 
 
@@ -85,10 +88,9 @@ def cluster_from(mapping: Mapping[str, Any], where: str) -> Cluster:
 
 def _on_base(keys: dict[str, Any]) -> dict[str, Any]:
     name = plain_name(str(keys.pop("base")))
-    if name not in builtin_clusters():
+    if not (base := builtin_keys(name)):
         remedy = suggest(name, builtin_clusters())
         raise PlannerError("unknown_cluster", f"base '{name:.60}' is not a built-in cluster.", remedy)
-    base = {"name": name} | read_document(profile_files("clusters")[name])
     if "groups" in keys or "switches" in keys or "hosts" in keys:
         base.pop("nodes", None)
     if "devices_per_node" in keys:

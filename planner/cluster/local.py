@@ -34,7 +34,7 @@ def device_for(product: str, memory_gib: float | None = None) -> str | None:
         for name in builtin_devices()
         if {part for part in name.split("-") if not optional.fullmatch(part)} <= words
         and ("pcie" in words) <= (load_device(name).intra_node == "pcie")
-        and not {"nvl", "laptop", "ada"} & words
+        and {"nvl", "laptop", "ada", "3e"} & words <= set(name.split("-"))
     ]
     if memory_gib:
         matches = [device for device in matches if abs(device.memory_gib / memory_gib - 1) < 0.15]

@@ -44,6 +44,7 @@ class Table:
     sizes_bytes: tuple[int, ...]
     times_us: tuple[float, ...]
     peak_bus_gb_s: float
+    rccl: bool  # and so of AMD devices
 
 
 class _Row(NamedTuple):
@@ -116,10 +117,11 @@ def read_tables(text: str, name: str) -> list[Table]:
     fabric = next((kind for kind, sign in _FABRICS if re.search(sign, text, re.IGNORECASE)), "")
     found = re.search(r"nccl version (\d+)\.(\d+)|nccl-library=(\d)(\d\d)\d\d", text, re.IGNORECASE)
     version = tuple(int(part) for part in found.groups() if part) if found else ()
-    return [_table(draft, name, fabric, version) for draft in drafts if any(row.size_bytes for row in draft.rows)]
+    rccl = bool(re.search(r"\brccl", text, re.IGNORECASE))
+    return [_table(draft, name, fabric, version, rccl) for draft in drafts if any(row.size_bytes for row in draft.rows)]
 
 
-def _table(draft: _Draft, name: str, fabric: str, version: tuple[int, ...]) -> Table:
+def _table(draft: _Draft, name: str, fabric: str, version: tuple[int, ...], rccl: bool) -> Table:
     rows, where = [row for row in draft.rows if row.size_bytes], f"{name}, line {draft.first_line}"
     op, guessed = _operation(draft.program, name, max(rows))
     listed = max(draft.hosts, default=-1) + 1
@@ -131,6 +133,7 @@ def _table(draft: _Draft, name: str, fabric: str, version: tuple[int, ...]) -> T
     return Table(
         where, op, guessed, ranks, len(set(draft.hosts.values())) if whole else None, draft.product, fabric, version,
         tuple(row.size_bytes for row in rows), tuple(row.time_us for row in rows), max(row.bus_gb_s for row in rows),
+        rccl,
     )  # fmt: skip
 
 

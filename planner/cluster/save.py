@@ -15,6 +15,8 @@ _ALWAYS = ("name", "device", "nodes", "devices_per_node", "host_memory_gib", "in
 
 def _device_keys(device: Device) -> str | dict[str, Any]:
     builtin = load_device(device.name).model_dump() if device.name in builtin_devices() else {}
+    if device.fp8_tflops is None and builtin.get("fp8_tflops"):  # TOML cannot say so, except by a whole table
+        builtin = {}
     own = {key: value for key, value in device.model_dump(exclude_none=True).items() if builtin.get(key) != value}
     return {"name": device.name} | own if own else device.name
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from planner.cluster.builtin import builtin_clusters, instances
 from planner.cluster.device import Device, builtin_devices, load_device
-from planner.cluster.load import builtin_clusters, load_cluster
+from planner.cluster.load import load_cluster
 from planner.cluster.spec import Calibration, Cluster
 from planner.errors import PlannerError, suggest
 from planner.files import Record
@@ -34,7 +35,7 @@ def _devices() -> Iterator[Row]:
 
 def _clusters() -> Iterator[Row]:
     keys = ("devices_per_node", "intra_node", "nics_per_node", "nic_gbps", "fabric")
-    for name in builtin_clusters():
+    for name in (*builtin_clusters(), *instances()):
         cluster = load_cluster(name)
         yield {"name": name, "device": cluster.device.name} | {key: getattr(cluster, key) for key in keys}
 

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
+from planner.cluster.builtin import builtin_clusters, instances
 from planner.cluster.load import (
     assumptions,
-    builtin_clusters,
     builtin_devices,
     changed,
     cluster_from,
@@ -35,7 +35,31 @@ def spine(name, switches):
 
 def test_every_built_in_cluster_loads_with_nothing_guessed():
     assert {"dgx-a100", "dgx-h100", "dgx-b200", "gb200-nvl72", "aws-p4d", "aws-p5"} <= set(builtin_clusters())
-    assert [name for name in builtin_clusters() if assumptions(load_cluster(name, nodes=36))] == []
+    assert [name for name in (*builtin_clusters(), *instances()) if assumptions(load_cluster(name, nodes=36))] == []
+
+
+@pytest.mark.parametrize(
+    ("typed", "device", "count"),
+    [
+        ("g5.12xlarge", "a10g", 4),
+        ("ml.p4d.24xlarge", "a100-sxm-40gb", 8),
+        ("Standard_ND96isr_H100_v5", "h100-sxm", 8),
+        ("a3-ultragpu-8g", "h200-sxm", 8),
+        ("BM.GPU.MI300X.8", "mi300x", 8),
+        ("2xA6000", "rtx-a6000", 2),
+    ],
+)
+def test_names_as_clouds_and_labs_give_them(typed, device, count):
+    cluster = load_cluster(typed)
+    assert (cluster.device.name, cluster.devices) == (device, count)
+
+
+def test_a_device_of_ones_own_stays_so_when_its_name_becomes_built_in(tmp_path):
+    table = {"architecture": "hopper", "sms": 78, "fp32_tflops": 40, "fp16_tflops": 140, "memory_tb_s": 4}
+    cluster = cluster_from({"device": table | {"name": "h20", "memory_gib": 96}}, "lab.toml")
+    assert (cluster.device.matmul_efficiency, cluster.device.fp8_tflops, cluster.intra_node) == (0.75, None, "pcie")
+    save_cluster(cluster, tmp_path / "lab.toml")
+    assert load_cluster(tmp_path / "lab.toml").device == cluster.device
 
 
 def test_every_built_in_device_loads_under_its_name():

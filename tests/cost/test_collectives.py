@@ -4,7 +4,8 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from planner.cluster.load import builtin_clusters, load_cluster
+from planner.cluster.builtin import builtin_clusters
+from planner.cluster.load import load_cluster
 from planner.cost.network.collectives import (
     OPS,
     allowed_curves,

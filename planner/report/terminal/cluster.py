@@ -92,6 +92,8 @@ def show_cluster(cluster: Cluster) -> None:
 
 def show_evidence(found: Evidence) -> None:
     text.heading("Read")
+    for product, count in Counter(card.product for card in found.cards).items():
+        text.paragraph(f"{count} × {product}", "  - ")
     if node := found.node:
         nics = f"{node.nics} likely for training" if node.nics else "none on a GPU's PCIe switch"
         links = f"{text.counted(node.devices, 'GPU')} on {node.intra_node}, {node.nvlinks} NVLinks each"

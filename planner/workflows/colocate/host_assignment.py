@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate, groupby, pairwise
 from typing import Any
 
-from planner.cluster.device import plain_name
+from planner.cluster.builtin import builtin_keys
 from planner.cluster.hosts import with_hosts
-from planner.cluster.load import builtin_clusters, changed, load_cluster
+from planner.cluster.load import changed, load_cluster
 from planner.cluster.spec import Cluster
 from planner.cluster.topology import check_known, domains, host_order, levels, places
 from planner.errors import PlannerError
@@ -23,7 +23,7 @@ def shared_fabric(
 ) -> Cluster:
     """The cluster that `spec` names, or else the plans' own. One of no given size is as large as the jobs need."""
     fabric = load_cluster(spec) if spec else _common(clusters, names)
-    if spec and plain_name(spec) in builtin_clusters():
+    if spec and builtin_keys(spec):
         keys = {"nodes": max(fabric.nodes, sum(cluster.nodes for cluster in clusters)), **keys}
     fabric = changed(fabric, **keys)
     return _named(fabric if hosts is None else with_hosts(fabric, hosts))

@@ -1,4 +1,4 @@
-"""`planner cluster import`: one cluster from nvidia-smi's matrix, Slurm's topology and nccl-tests logs."""
+"""`planner cluster import`: one cluster from nvidia-smi's output, Slurm's topology and nccl-tests logs."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from typing import Any
 from planner.cluster.device import load_device
 from planner.cluster.hostlist import expand
 from planner.cluster.load import changed, cluster_from
-from planner.cluster.local import device_for
 from planner.cluster.nccl_tests import Table, read_tables
 from planner.cluster.nvidia_smi import Node, read_node, without_colours
+from planner.cluster.nvidia_smi_cards import Card, read_cards
 from planner.cluster.slurm import read_switches, with_root
 from planner.cluster.spec import Cluster, Switch
 from planner.errors import PlannerError
@@ -22,6 +22,7 @@ from planner.workflows.measurements.collective_runs import Sweep, predict_us, sp
 
 NIC_SPEEDS_GBPS = (1, 10, 25, 40, 50, 100, 200, 400, 800)
 RACK_HOSTS = 18  # of a GB200 NVL72
+NVLINK_GB_S = {"volta": 25, "ampere": 25, "hopper": 25, "blackwell": 50}  # one link of a data-centre GPU, one way
 _BY_NVLINKS = {6: "v100-sxm-32gb", 8: "a800-sxm-80gb", 12: "a100-sxm-80gb", 18: "h100-sxm"}
 
 
@@ -30,6 +31,7 @@ class Evidence:
     """What the files say."""
 
     node: Node | None = None
+    cards: list[Card] = field(default_factory=list)
     switches: list[Switch] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
     logs: list[str] = field(default_factory=list)  # the files with a table that measures a link
@@ -38,6 +40,7 @@ class Evidence:
 
 def read_evidence(paths: Sequence[Path]) -> Evidence:
     found = Evidence()
+    texts = []
     for path in dict.fromkeys(paths):
         text, name = without_colours(read_text(path)), str(path)
         node, switches, tables = (
@@ -45,9 +48,12 @@ def read_evidence(paths: Sequence[Path]) -> Evidence:
             read_switches(text, name, found.warnings),
             read_tables(text, name),
         )
-        if not (node or switches or tables):
-            message = f"{name}, line 1 to the end: no nvidia-smi matrix, SwitchName= line or nccl-tests row was found."
-            remedy = "Pass the output of `nvidia-smi topo -m`, Slurm's topology.conf or a log of nccl-tests."
+        texts.append(text)
+        if not (node or switches or tables or read_cards(text)):
+            message = f"{name}, line 1 to the end: no GPU of nvidia-smi, SwitchName= line or nccl-tests row was found."
+            remedy = (
+                "Pass the output of `nvidia-smi` or `nvidia-smi topo -m`, Slurm's topology.conf or a log of nccl-tests."
+            )
             raise PlannerError("malformed_file", message, remedy)
         if node and found.node and node != found.node:
             message = f"{name} describes a different node than the matrix before it."
@@ -56,6 +62,11 @@ def read_evidence(paths: Sequence[Path]) -> Evidence:
         found.switches += switches
         found.tables += tables
         found.logs += [name] if any(table.op and table.ranks > 1 for table in tables) else []
+    found.cards = read_cards("\n".join(texts))
+    if len({card.device for text in texts for card in read_cards(text)} - {None}) > 1:
+        products = sorted({card.product for text in texts for card in read_cards(text)})
+        message = f"nvidia-smi lists different devices: {', '.join(products)}."
+        raise PlannerError("bad_topology", message, "Import one kind of node, and add the others as [[groups]].")
     return found
 
 
@@ -85,15 +96,19 @@ def sweep_of(table: Table, cluster: Cluster, warnings: list[str]) -> Sweep | Non
 
 def _device(found: Evidence) -> tuple[str, bool]:
     """The device, and whether the files name it."""
-    products = sorted({table.product for table in found.tables if table.product})
-    if len(devices := {device_for(product) for product in products}) > 1:
-        message = f"The logs come from different devices: {', '.join(products)}."
+    cards = [*found.cards, *(Card(table.product) for table in found.tables if table.product)]
+    if unknown := [card for card in cards if not card.device]:
+        size = f" with {unknown[0].memory_gib:.0f} GiB" if unknown[0].memory_gib else ""
+        message = f"'{unknown[0].product}'{size} does not name one built-in device."
+        remedy = "Name the nearest with --set cluster.device=NAME; `nvidia-smi -L` prints whole names."
+        raise PlannerError("unknown_device", message, remedy)
+    if len({card.device for card in cards}) > 1:
+        message = f"The files come from different devices: {', '.join(sorted({card.product for card in cards}))}."
         raise PlannerError("bad_topology", message, "Import one kind of node, and add the others as [[groups]].")
-    if products and not (named := devices.pop()):
-        message = f"The logs' device, '{products[0]}', is not a built-in one."
-        raise PlannerError("unknown_device", message, "Name the nearest with --set cluster.device=NAME.")
-    if products and named:
+    if cards and (named := cards[0].device):
         return named, True
+    if any(table.rccl for table in found.tables):
+        return "mi300x", False
     blocks = [len(expand(switch.hosts)) for switch in found.switches if switch.nvlink]
     if blocks and max(blocks) <= RACK_HOSTS and (not found.node or found.node.devices <= 4):
         return "gb200", False
@@ -105,8 +120,24 @@ def _device(found: Evidence) -> tuple[str, bool]:
 def _node_keys(found: Evidence, device: str) -> dict[str, Any]:
     if found.node:
         return found.node.cluster_keys()
+    if found.cards:
+        return {"devices_per_node": len(found.cards)}
     used = [table.ranks // table.nodes for table in found.tables if table.nodes]
     return {"devices_per_node": max(used, default=4 if device.startswith(("gh", "gb")) else 8)}
+
+
+def _link_warnings(node: Node | None, cluster: Cluster) -> list[str]:
+    """A warning if the matrix shows another number of NVLinks than the device has."""
+    device = cluster.device
+    link_gb_s = NVLINK_GB_S.get(device.architecture)
+    if not (node and node.nvlinks and link_gb_s) or cluster.intra_node_gb_s or device.scale_up_gb_s % link_gb_s:
+        return []
+    if (links := round(device.scale_up_gb_s / link_gb_s)) == node.nvlinks:
+        return []
+    return [
+        f"The matrix shows {node.nvlinks} NVLinks a GPU, but {device.name} has {links}, and is priced with them. "
+        f"Correct the device, or set cluster.intra_node_gb_s={node.nvlinks * link_gb_s}."
+    ]
 
 
 def _wiring_keys(found: Evidence, device: str, devices_per_node: int) -> dict[str, Any]:
@@ -143,13 +174,19 @@ def import_cluster(found: Evidence, name: str, settings: Mapping[str, Any]) -> C
     """`settings` are cluster keys that the user gave. What neither they nor the files settle is listed as assumed."""
     device, named = (load_device(str(settings["device"])).name, True) if "device" in settings else _device(found)
     keys: dict[str, Any] = {"name": name, "device": device} | _node_keys(found, device)
+    if "device" not in settings and (sizes := [card.memory_gib for card in found.cards if card.memory_gib]):
+        keys["device"] = {"name": device, "memory_gib": min(sizes)}  # ECC takes a share on some cards
     keys |= _wiring_keys(found, device, keys["devices_per_node"])
     if not found.switches:
         per_node = keys["devices_per_node"]
         keys["nodes"] = max((table.nodes or math.ceil(table.ranks / per_node) for table in found.tables), default=1)
     keys["fabric"] = next((table.fabric for table in found.tables if table.fabric and table.nodes != 1), None)
     known = {key for key, value in keys.items() if value is not None} | set(settings)
-    guessed = {"device": not named, "devices_per_node": not found.node, "fabric": "fabric" not in known}
+    guessed = {
+        "device": not named,
+        "devices_per_node": not (found.node or found.cards),
+        "fabric": "fabric" not in known,
+    }
     guessed["oversubscription"] = any(switch.switches for switch in keys.get("switches", ()))
     if device.startswith("gb") and not keys.get("nics_per_node"):  # its racks come with a NIC for each device
         keys["nics_per_node"], guessed["nics_per_node"] = keys["devices_per_node"], True
@@ -160,6 +197,7 @@ def import_cluster(found: Evidence, name: str, settings: Mapping[str, Any]) -> C
     keys["assumed"] = [key for key, guess in guessed.items() if guess]
     keys["fabric"] = keys["fabric"] or ("roce" if load_device(device).intra_node == "pcie" else "infiniband")
     cluster = changed(cluster_from(keys, "the imported files"), **settings)
+    found.warnings += _link_warnings(found.node, cluster)
     sweeps = [sweep for table in found.tables if (sweep := sweep_of(table, cluster, found.warnings))]
     if networked := [sweep for sweep in sweeps if sweep.nodes > 1 and sweep.ranks > cluster.domain_devices]:
         roomy = changed(cluster, nodes=1, switches=())
