@@ -10,6 +10,7 @@ from typing import Any
 
 from planner.cluster.builtin import builtin_clusters, builtin_keys, instances
 from planner.cluster.device import Device, builtin_devices, load_device, plain_name
+from planner.cluster.guesses import NETWORK_KEYS
 from planner.cluster.hostlist import expand
 from planner.cluster.spec import Cluster
 from planner.cluster.topology import host_order, places
@@ -17,7 +18,6 @@ from planner.errors import PlannerError, suggest
 from planner.files import read_document, source_of, validate
 
 _COUNT_AND_DEVICE = re.compile(r"(\d{1,9})-?[x×*]-?(.+)")
-_NETWORK_KEYS = ("nics_per_node", "nic_gbps", "fabric")
 _GUESSED_FROM = {
     "host_memory_gib": {"device", "devices_per_node"},
     "intra_node": {"device", "devices_per_node", "nvlink_domain"},
@@ -121,7 +121,7 @@ def _with_group_totals(keys: dict[str, Any]) -> dict[str, Any]:
 def _completed(cluster: Cluster, where: str) -> Cluster:
     """Fill the keys that depend on others, and note which values are guesses."""
     given, device = cluster.model_fields_set, cluster.device
-    guesses: dict[str, Any] = {key: getattr(cluster, key) for key in ("devices_per_node", *_NETWORK_KEYS)}
+    guesses: dict[str, Any] = {key: getattr(cluster, key) for key in ("devices_per_node", *NETWORK_KEYS)}
     guesses["host_memory_gib"] = max(1, round(_HOST_OVER_DEVICE_MEMORY * device.memory_gib * cluster.installed))
     guesses["intra_node"] = _usual_link(device, max(cluster.installed, cluster.nvlink_domain or 0))
     if "nic_gbps" in given and cluster.nic_gbps >= 200:  # hardly bought to run without RDMA
@@ -218,7 +218,7 @@ def non_blocking(cluster: Cluster) -> Cluster:
 def assumptions(cluster: Cluster) -> list[str]:
     """Sentences on what was guessed, as far as it bears on this many devices."""
     bears = {"intra_node": cluster.devices_per_node > 1}
-    bears |= dict.fromkeys(_NETWORK_KEYS, cluster.devices > cluster.domain_devices)
+    bears |= dict.fromkeys(NETWORK_KEYS, cluster.devices > cluster.domain_devices)
     guessed = [key for key in cluster.assumed if key in Cluster.model_fields and bears.get(key, True)]
     values = {key: f"{value:g}" if isinstance(value := getattr(cluster, key), float) else value for key in guessed}
     notes = []

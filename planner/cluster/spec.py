@@ -141,6 +141,12 @@ class Cluster(Record):
     def device_kinds(self) -> tuple[Device, ...]:
         return tuple(dict.fromkeys(group.device or self.device for group in self.groups)) or (self.device,)
 
+    @property
+    def mean_fp16_tflops(self) -> float:
+        """The 16-bit peak of the mean device, which MFU is a share of."""
+        node_tflops = sum(group.nodes * (group.device or self.device).fp16_tflops for group in self.groups)
+        return node_tflops / self.nodes or self.device.fp16_tflops
+
     def group_at(self, rank: int) -> NodeGroup | None:
         node = rank // self.devices_per_node
         for group in self.groups:

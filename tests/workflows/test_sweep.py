@@ -201,3 +201,10 @@ def test_a_stopped_sweep_leaves_no_worker_and_no_changed_file(tmp_path, send, nu
     time.sleep(0.5)
     assert not any(map(running, pids))
     assert [path.read_text() for path in tmp_path.iterdir()] == ["before"]
+
+
+def test_hours_of_different_devices_are_no_price(cli):
+    job = ("sweep", "gpt2", "--over", "cluster=1xrtx-4090,1xh100-sxm", "--tokens", "1B", "--global-batch", "8")
+    out = cli(*job, "--deadline", "7d").out
+    assert "Cheapest" not in out and "Expected to end within 7 days: cluster=1xrtx-4090, cluster=1xh100-sxm." in out
+    assert "hours" in out.splitlines()[1]

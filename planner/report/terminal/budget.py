@@ -6,8 +6,13 @@ from planner.plan.document import Budget
 from planner.report import text
 
 
+def time_unit(days: float) -> tuple[str, int]:
+    """The unit to give so long a run in, and how many of it make a day."""
+    return ("days", 1) if days >= 1 else ("hours", 24) if days >= 1 / 24 else ("minutes", 24 * 60)
+
+
 def days_text(budget: Budget) -> str:
-    unit, scale = ("days", 1) if budget.days >= 1 else ("hours", 24) if budget.days >= 1 / 24 else ("minutes", 24 * 60)
+    unit, scale = time_unit(budget.days)
     usual, low, high = (text.figure(days * scale) for days in (budget.days, *budget.days_range))
     return f"{usual} {unit} ({low} to {high})"
 

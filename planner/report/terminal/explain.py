@@ -15,6 +15,8 @@ from planner.report.terminal.plan import (
     field,
     memory_text,
     show_alternatives,
+    show_guesses,
+    speed_text,
     stages_text,
     step_text,
     title_text,
@@ -33,11 +35,13 @@ NOTICEABLE = 0.005  # of the step
 
 def show_explanation(explained: Explained) -> None:
     plan, _, explanation = explained
+    show_guesses(plan)
     text.paragraph(title_text(plan), bold=True)
     field("Layout", layout_text(plan.layout))
     field("LOSSY", lossy_text(plan))
     field("Stages", stages_text(plan))
     field("Step", step_text(plan.prediction))
+    field("Speed", speed_text(plan))
     field("Memory", memory_text(plan.prediction))
     field("Run", budget_text(plan.budget))
     text.heading("What bounds the step")

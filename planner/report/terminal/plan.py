@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 from pathlib import Path
 
+from planner.cluster.guesses import deciding_guesses
 from planner.plan.describe import CAUSE_NAMES, layout_text
 from planner.plan.document import Alternative, PlacedLayer, Plan, Prediction
 from planner.report import text
@@ -14,9 +15,11 @@ from planner.report.terminal.budget import budget_text
 from planner.report.terminal.lossy import lossy_text
 
 COLLECTIVE_COLUMNS = ("traffic", "collective", "algorithm", "link", "ranks", "per step", "busy")
+MAIN_MEMORY_KINDS = ("weights", "gradients", "optimizer", "activations")
 
 
 def show_plan(plan: Plan) -> None:
+    show_guesses(plan)
     for advice in plan.advice:
         text.paragraph(advice.text, "Advice: ", bold=True)
     prediction = plan.prediction
@@ -25,7 +28,9 @@ def show_plan(plan: Plan) -> None:
     field("LOSSY", lossy_text(plan))
     field("Stages", stages_text(plan))
     field("Step", step_text(prediction))
+    field("Speed", speed_text(plan))
     field("Memory", memory_text(prediction))
+    field("Made of", "" if prediction.fits else memory_parts_text(plan))
     shares = {CAUSE_NAMES[cause]: time_s / prediction.step_time_s for cause, time_s in prediction.time_s.items()}
     field("Time", ", ".join(f"{name} {share:.1%}" for name, share in shares.items() if share >= 0.001))
     field("Job", job_text(plan))
@@ -38,6 +43,11 @@ def show_plan(plan: Plan) -> None:
         text.line()
     for note in notes:
         text.paragraph(note, "Note: ")
+
+
+def show_guesses(plan: Plan) -> None:
+    for guess in deciding_guesses(plan.cluster):
+        text.paragraph(guess, "Guessed: ", bold=True)
 
 
 def show_next(plan: Plan, output: Path | None, arguments: Sequence[str]) -> None:
@@ -78,8 +88,19 @@ def job_text(plan: Plan) -> str:
 
 def step_text(prediction: Prediction) -> str:
     low_s, high_s = prediction.step_time_range_s
-    speed = f"{text.seconds(prediction.step_time_s)} (likely {text.seconds(low_s)} to {text.seconds(high_s)})"
-    return f"{speed}; {throughput_text(prediction)}; MFU {prediction.mfu:.1%}"
+    return f"{text.seconds(prediction.step_time_s)} (likely {text.seconds(low_s)} to {text.seconds(high_s)})"
+
+
+def speed_text(plan: Plan) -> str:
+    """The rates of the whole job and of one GPU, as trainers log them."""
+    prediction = plan.prediction
+    cluster = plan.cluster
+    unit = "tokens/s" if prediction.tokens_per_s else "samples/s"
+    rate = (prediction.tokens_per_s or prediction.samples_per_s) / cluster.devices
+    tflops = prediction.mfu * cluster.mean_fp16_tflops
+    per_gpu = f"{text.figure(rate)} {unit} and {text.figure(tflops)} TFLOP/s a GPU"
+    whole = f"{throughput_text(prediction)}; " if cluster.devices > 1 else ""
+    return f"{whole}{per_gpu}; MFU {prediction.mfu:.1%} of the 16-bit peak"
 
 
 def caveat_notes(prediction: Prediction) -> list[str]:
@@ -99,6 +120,15 @@ def memory_text(prediction: Prediction) -> str:
     host = f"; {prediction.host_memory_gib:,.0f} GiB on each host" if prediction.host_memory_gib else ""
     host += ", which DOES NOT FIT" if headroom >= 0 and not prediction.fits else ""
     return f"{peak:.1f} of {peak + headroom:.1f} GiB at the peak, {verdict}{host}"
+
+
+def memory_parts_text(plan: Plan) -> str:
+    """What fills the device with the least headroom."""
+    rank, stage = min(enumerate(plan.stages), key=lambda each: each[1].capacity_gib - each[1].peak_memory_gib)
+    parts_gib = {kind: stage.memory_gib.get(kind, 0) for kind in MAIN_MEMORY_KINDS}
+    parts_gib["the rest"] = stage.peak_memory_gib - sum(parts_gib.values())
+    parts = ", ".join(f"{kind} {size_gib:,.1f}" for kind, size_gib in parts_gib.items())
+    return f"{parts} GiB" + (f", on stage {rank}" if len(plan.stages) > 1 else "")
 
 
 def stages_text(plan: Plan) -> str:

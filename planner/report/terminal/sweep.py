@@ -10,7 +10,7 @@ from typing import Any
 
 from planner.plan.describe import layout_text, value_text
 from planner.report import text
-from planner.report.terminal.budget import cost_text, days_text, rough
+from planner.report.terminal.budget import cost_text, days_text, rough, time_unit
 from planner.report.terminal.plan import caveat_notes
 from planner.workflows.sweep.summary import LEAST_EFFICIENCY, Point, Series, Sweep
 
@@ -56,7 +56,8 @@ def rate_name(sweep: Sweep) -> str:
 
 def sweep_table(sweep: Sweep) -> tuple[list[str], list[list[str]]]:
     """The swept keys, the figures that some point has, and the plan."""
-    cells = [_figures(point, rate_name(sweep)) for point in sweep.points]
+    longest_days = max((point.budget.days for point in sweep.points if point.budget), default=0)
+    cells = [_figures(point, rate_name(sweep), longest_days) for point in sweep.points]
     hidden = {
         name for name, key in (("devices", "cluster.devices"), ("batch", "job.global_batch")) if key in sweep.over
     }
@@ -68,16 +69,17 @@ def sweep_table(sweep: Sweep) -> tuple[list[str], list[list[str]]]:
     return [*map(key_text, sweep.over), *names, "trainer", "layout"], rows
 
 
-def _figures(point: Point, rate: str) -> dict[str, str]:
+def _figures(point: Point, rate: str, longest_days: float) -> dict[str, str]:
     cells = {"devices": f"{point.devices:,}", "batch": f"{point.global_batch:,}"} if point.devices else {}
     if prediction := point.prediction:
         cells["step"] = text.seconds(prediction.step_time_s)
         cells[rate] = text.figure(prediction.tokens_per_s or prediction.samples_per_s)
-        cells |= {"MFU": f"{prediction.mfu:.1%}", "GiB": f"{prediction.peak_memory_gib:.1f}"}
+        cells |= {"16-bit MFU": f"{prediction.mfu:.1%}", "GiB": f"{prediction.peak_memory_gib:.1f}"}
     if point.scaling_efficiency:
         cells["scaling"] = f"{point.scaling_efficiency:.0%}"
     if budget := point.budget:
-        cells["days"] = "–".join(map(text.figure, budget.days_range))
+        unit, scale = time_unit(longest_days)
+        cells[unit] = "–".join(text.figure(days * scale) for days in budget.days_range)
         cells |= {"cost": "–".join(map(rough, budget.cost_range))} if budget.cost_range else {}
     return cells
 
@@ -101,6 +103,8 @@ def answers(sweep: Sweep) -> Iterator[str]:
         price = f"cost {cost_text(budget)}" if budget.cost_range else f"{rough(budget.device_hours)} device-hours"
         risk = " The slow end of that range misses the deadline." if limit and budget.days_range[1] > limit else ""
         yield f"Cheapest{within}: {place_text(point.at)}, with {days_text(budget)} and {price}.{risk}"
+    elif limit and (timely := [place_text(point.at) for budget, point in budgets if budget.days <= limit]):
+        yield f"Expected to end{within}: {', '.join(timely)}."
     elif limit and budgets:
         budget, point = min(budgets, key=lambda pair: pair[0].days)
         yield f"No point ends{within}. The quickest, {place_text(point.at)}, takes {days_text(budget)}."

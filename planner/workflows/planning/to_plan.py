@@ -56,8 +56,7 @@ def prediction_of(step: Step) -> Prediction:
     fullest = step.stages[step.fullest]
     reserved_bytes = fullest.peak_bytes - fullest.memory_bytes["context"]
     samples_per_s = pricing.global_batch / step.time_s
-    node_tflops = sum(group.nodes * (group.device or cluster.device).fp16_tflops for group in cluster.groups)
-    peak_flops = 1e12 * cluster.devices_per_node * (node_tflops or cluster.nodes * cluster.device.fp16_tflops)
+    peak_flops = 1e12 * cluster.devices * cluster.mean_fp16_tflops
     return Prediction(
         step_time_s=step.time_s,
         step_time_range_s=confidence.likely_range_s(step),

@@ -57,7 +57,9 @@ class Sweep(Record):
     series: list[Series] = Field(description="empty unless the cluster's size is swept")
     fastest: int | None = Field(description="the point with the most throughput")
     deadline_days: float | None
-    cheapest: int | None = Field(description="of those within the deadline; by device-hours if none has a price")
+    cheapest: int | None = Field(
+        description="of those within the deadline; without prices, by hours of one kind of device"
+    )
 
 
 def answered(model: str, keys: list[str], points: Sequence[Point], deadline_days: float | None) -> Sweep:
@@ -79,7 +81,7 @@ def answered(model: str, keys: list[str], points: Sequence[Point], deadline_days
         series=series,
         fastest=max(planned, key=lambda index: points[index].throughput, default=None),
         deadline_days=deadline_days,
-        cheapest=_cheapest(points, deadline_days),
+        cheapest=_cheapest(keys, points, deadline_days),
     )
 
 
@@ -91,9 +93,15 @@ def _by_other_keys(keys: list[str], points: Sequence[Point]) -> dict[tuple[tuple
     return {others: sorted(members, key=lambda i: points[i].at[size or ""]) for others, members in groups.items()}
 
 
-def _cheapest(points: Sequence[Point], deadline_days: float | None) -> int | None:
+def _may_differ_in_device(keys: list[str], points: Sequence[Point]) -> bool:
+    hardware = [key for key in keys if key == "cluster" or key.split(".")[1] in ("device", "groups")]
+    return any(point.at[key] != points[0].at[key] for key in hardware for point in points)
+
+
+def _cheapest(keys: list[str], points: Sequence[Point], deadline_days: float | None) -> int | None:
     budgets = {index: point.budget for index, point in enumerate(points) if point.budget}
     budgets = {index: each for index, each in budgets.items() if not deadline_days or each.days <= deadline_days}
     costs = {index: (each.cost, each.days) for index, each in budgets.items() if each.cost is not None}
-    costs = costs or {index: (each.device_hours, each.days) for index, each in budgets.items()}
+    if not costs and not _may_differ_in_device(keys, points):  # an hour of one device says nothing of another's
+        costs = {index: (each.device_hours, each.days) for index, each in budgets.items()}
     return min(costs, key=costs.__getitem__, default=None)
