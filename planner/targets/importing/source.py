@@ -50,7 +50,7 @@ class Source:
     @cached_property
     def document(self) -> dict[str, Any]:
         """The keys of a config; none for a script or a log."""
-        return read_document(self.path) if self.is_config else {}
+        return read_document(self.path, yaml_version=(1, 1)) if self.is_config else {}
 
     @cached_property
     def script(self) -> Script:
