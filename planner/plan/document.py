@@ -145,6 +145,7 @@ class Imported(Record):
     unused: list[str] = Field(description="settings that may bear on time or memory, and were not priced")
     doubts: list[Doubt] = Field([], description="while there is one, nothing is compared and `fits` is null")
     ignored: list[str] = Field([], description="the settings that --ignore took out of the doubts")
+    taken: list[str] = Field([], description="what the file leaves out and the verdict rests on, as micro_batch=1")
     within_file: bool = Field(False, description="whether the comparison keeps to what the file can change")
     recommended: Alternative | None = None
     speedup: float | None = None

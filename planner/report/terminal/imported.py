@@ -21,7 +21,8 @@ def show_imported(plan: Plan, output: Path | None, arguments: Sequence[str]) -> 
         _show_withheld(plan, imported, arguments)
         return
     if verdict := _verdict(plan, imported):
-        text.paragraph(verdict, bold=True)
+        condition = f"With {', '.join(imported.taken)}, which the file leaves open: " if imported.taken else ""
+        text.paragraph(condition + verdict, bold=True)
     if imported.ignored:
         text.paragraph(f"Ignored, as you asked: {', '.join(imported.ignored)}.")
     if verdict or imported.ignored:

@@ -57,7 +57,7 @@ def read_accelerate(source: Source) -> Reading | None:
         return None
     path = source.path
     reading = Reading("accelerate", own_settings=("distributed_type", "fsdp_config.", "parallelism_config."))
-    config = Settings(flattened(source.document), str(path))
+    config = Settings(flattened(source.document), str(path), autos=True)
     kinds = {"no": "ddp", "false": "ddp", "multi_gpu": "ddp", "fsdp": "fsdp", "deepspeed": "deepspeed"}
     if not (kind := config.choice("distributed_type", kinds, "")):
         config.refuse("distributed_type", "Write NO, MULTI_GPU, FSDP or DEEPSPEED.")

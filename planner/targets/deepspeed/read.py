@@ -27,7 +27,7 @@ def _default(elements: int) -> tuple[str, ...]:
 
 _KNOWN = Vocabulary(
     harmless=names("""
-        gradient_clipping steps_per_print wall_clock_breakdown dump_state memory_breakdown prescale_gradients
+        _comment gradient_clipping steps_per_print wall_clock_breakdown dump_state memory_breakdown prescale_gradients
         gradient_predivide_factor zero_allow_untested_optimizer zero_force_ds_cpu_optimizer pipeline.use_reentrant
         scheduler.type checkpoint.tag_validation checkpoint.load_universal checkpoint.use_node_local_storage
         tensorboard.enabled tensorboard.output_path tensorboard.job_name csv_monitor.enabled csv_monitor.output_path
@@ -87,7 +87,7 @@ def read_deepspeed(source: Source) -> Reading | None:
 
 
 def read_config(path: Path, reading: Reading) -> None:
-    config = Settings(flattened(read_document(path)), str(path))
+    config = Settings(flattened(read_document(path)), str(path), autos=True)
     layout = reading.layout
     reading.own_settings = ("zero_optimization.", "pipeline.", "train_", "gradient_accumulation_steps")
     zero = layout["zero"] = config.count("zero_optimization.stage", 0, least=0)

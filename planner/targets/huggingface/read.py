@@ -18,7 +18,7 @@ _OPTIMIZERS = {name: key for key, name in OPTIMIZERS.items()} | {
     "adamw_torch": "adamw",
     "adamw_torch_8bit": "adamw-8bit",
 }
-_OF_THE_MODEL = ("tp", "pp", "cp", "ep", "compression", "all_reduce", "all_gather", "reduce_scatter", "in_network")
+_IN_THE_SCRIPT = ("tp", "pp", "cp", "ep", "compression", "all_reduce", "all_gather", "reduce_scatter", "in_network")
 _ARGUMENTS = Vocabulary(
     harmless=names("""
         output_dir learning_rate lr_scheduler_type warmup_steps warmup_ratio weight_decay max_grad_norm max_steps
@@ -49,16 +49,15 @@ def read_beside(path: Path, reading: Reading) -> None:
     else:
         leaves_batch = ("micro_batch",) * ("micro_batch" not in reading.layout)
         leaves_recompute = ("recompute",) * (reading.layout.get("recompute") is None)
-        reading.confined |= dict.fromkeys((*_OF_THE_MODEL, "loss", *leaves_batch, *leaves_recompute))
+        reading.confined |= dict.fromkeys((*_IN_THE_SCRIPT, "loss", *leaves_batch, *leaves_recompute))
     if (folder / PEFT_FILE).is_file() and not is_pipeline:
         _read_peft(folder / PEFT_FILE, reading)
     _read_export(folder, reading)
-    settled = {"precision": "precision" in reading.job, "global_batch": "global_batch" in reading.job}
-    settled["micro_batch"] = "micro_batch" in reading.layout
-    settled["global_batch"] |= bool(reading.accumulation)
-    reading.doubts = [doubt for doubt in reading.doubts if not settled.get(doubt.key or "")]
-    for key in ("seq_len", "precision", "recompute"):
-        if key not in {*reading.job, *reading.layout, *(doubt.key for doubt in reading.doubts)}:
+    known = {*reading.job, *reading.layout, *["global_batch"] * bool(reading.accumulation)}
+    settled = known & {"precision", "global_batch", "micro_batch"}  # one setting's "auto" follows from another
+    reading.doubts = [doubt for doubt in reading.doubts if doubt.key not in settled]
+    for key in ("seq_len", "global_batch", "precision", "recompute"):
+        if key not in known | {doubt.key for doubt in reading.doubts}:
             reading.doubt(key, "is left to the training script", key)
 
 

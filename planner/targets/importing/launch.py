@@ -117,11 +117,15 @@ def read_size(launcher: list[str], text: str, reading: Reading) -> None:
         reading.nodes = _count(slurm, "nodes")
         reading.devices = _count(slurm, "ntasks")
         reading.devices_per_node = _count(slurm, "ntasks_per_node", "gpus_per_node")
-        if "mpirun" in programs and "nodes" in own:  # its -N counts the processes of a node
-            reading.nodes = None
+        if "mpirun" in programs:  # its -N counts the processes of a node
+            reading.nodes = _count(_directives(text), "nodes")
+            reading.devices_per_node = _count(own, "npernode", "nodes") or reading.devices_per_node
+        if launcher and not slurm.keys() & {"nodes", "ntasks", "ntasks_per_node"} and "srun" not in programs:
+            reading.doubt("nodes", "are not given, as the program runs without a launcher", "nodes")
+            return
     if not (reading.nodes or reading.devices) and (nodes or is_hidden):
         cause = readable(nodes or next(word for word in launcher if unknowns(word)))
-        reading.doubt("nodes", f"depends on {cause:.60}, which the file does not resolve", "nodes")
+        reading.doubt("nodes", f"depend on {cause:.60}, which the file does not resolve", "nodes")
 
 
 def read_environment(variables: Mapping[str, list[str]], reading: Reading) -> None:

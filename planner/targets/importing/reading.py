@@ -61,10 +61,20 @@ class Vocabulary:
 class Settings:
     """A trainer's settings by name. It remembers which were asked for, so that the rest can be named."""
 
-    def __init__(self, values: Mapping[str, Any], where: str, *, flags: bool = False) -> None:
+    def __init__(
+        self,
+        values: Mapping[str, Any],
+        where: str,
+        *,
+        flags: bool = False,
+        autos: bool = False,
+        typed: Mapping[str, str] = {},
+    ) -> None:
         self.values = values
         self.where = where
         self._flags = flags
+        self._autos = autos  # whether "auto" leaves a value to another file
+        self._typed = typed  # the names that the file has for some settings
         self._asked: set[str] = set()
 
     def doubts(self, known: Vocabulary, *, lists_all: bool = False) -> Iterator[Doubt]:
@@ -86,6 +96,7 @@ class Settings:
             yield Doubt(setting=self.spelt(name), why=why, key=known.keys.get(name))
 
     def spelt(self, name: str) -> str:
+        name = self._typed.get(name, name)
         return f"--{name.replace('_', '-')}" if self._flags else name
 
     def refuse(self, name: str, remedy: str) -> NoReturn:
@@ -93,7 +104,7 @@ class Settings:
 
     def is_open(self, name: str) -> bool:
         value = self.values.get(name)
-        return isinstance(value, str) and (bool(unknowns(value)) or (not self._flags and value.lower() == "auto"))
+        return isinstance(value, str) and (bool(unknowns(value)) or (self._autos and value.lower() == "auto"))
 
     def get(self, name: str) -> Any:
         """None if the setting is absent or its value is open."""

@@ -127,6 +127,8 @@ def _read_job(config: Settings, document: Mapping[str, Any], reading: Reading) -
         job["global_batch"] = config.count("training.global_batch_size", 1)
     components = _listed(document, config, "compile.components")
     job["compile"] = config.flag("compile.enable") and (components is None or "model" in components)
+    if config.flag("compile.enable") and not job["compile"]:
+        reading.doubt("compile.components", "compiles only the loss, which is priced as not compiled")
     converters = set(_listed(document, config, "model.converters") or ()) - {""}
     float8 = {"float8", "quantize.linear.float8"}
     if config.flag("float8.enable_float8_linear") or converters & float8:

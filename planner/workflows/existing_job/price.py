@@ -45,6 +45,7 @@ def estimate_from(
         unused=[doubt.setting for doubt in reading.doubts if not doubt.key],
         doubts=[doubt for doubt in reading.doubts if not supplied.ignores(doubt.setting)],
         ignored=[doubt.setting for doubt in reading.doubts if supplied.ignores(doubt.setting)],
+        taken=["micro_batch=1"] * ("micro_batch" not in {*reading.layout, *pinned(settings.get("fix") or {})}),
         within_file=bool(reading.confined),
     )
     if imported.doubts:
@@ -106,7 +107,8 @@ def price_job(
             f"{inputs.cluster.devices} devices" in error.message
         )
         raise PlannerError(error.code, f"{path}: {error.message}", error.remedy + resize) from None
-    given = {*names, *fix, *["model"] * bool(model), *["seq_len"] * (not plan.job.seq_len)}
+    given = {*names, *fix, *["seq_len"] * (not plan.job.seq_len)}
+    given |= {"model", "model.vocab_size"} if model else {".".join(key) for key in typed}
     given |= {"nodes"} if names & _SIZE_KEYS or inputs.cluster.nodes > 1 else set()
     reading.doubts = [doubt for doubt in reading.doubts if doubt.key not in given]
     job = plan.job.model_copy(update={"fix": {}})

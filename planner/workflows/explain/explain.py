@@ -22,7 +22,7 @@ from planner.targets.registry import TARGETS, target_named
 from planner.workflows.explain.link_usage import Link, links_of
 from planner.workflows.explain.what_if import Doubling, doublings
 from planner.workflows.inputs.resolve import Inputs, inputs_of, with_settings
-from planner.workflows.planning.estimate import step_of
+from planner.workflows.planning.estimate import refuse_doubted, step_of
 from planner.workflows.planning.network_hints import UnusedGain, unused_gains
 from planner.workflows.planning.replan import Replanner
 from planner.workflows.planning.to_plan import plan_of
@@ -88,6 +88,7 @@ def explain(saved: Plan, report: Callable[[float], None], *, survey: bool = True
 
     Without `survey` it has no candidates, which saves several searches.
     """
+    refuse_doubted(saved)
     step, inputs = step_of(saved), inputs_of(saved)
     plan = plan_of(inputs, saved.trainer, step)
     unchanged = abs(saved.prediction.step_time_s / step.time_s - 1) < SAME

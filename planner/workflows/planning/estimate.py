@@ -48,6 +48,7 @@ FOLLOWERS = {
 def estimate_plan(inputs: Inputs) -> Plan:
     """Under the target `any`, the first trainer that can run the layout prices it."""
     saved, fix = inputs.plan, inputs.job.fix
+    refuse_doubted(saved)
     if saved and fix == saved.job.fix and inputs.job.target == saved.job.target and _same_ranks(inputs, saved):
         return plan_of(inputs, saved.trainer, _priced_again(inputs, saved))
     keys = _carried_over(inputs, saved) if saved else dict(fix)
@@ -67,6 +68,16 @@ def estimate_plan(inputs: Inputs) -> Plan:
         else:
             return plan_of(inputs, target.name, step)
     raise joint_refusal(refusals)
+
+
+def refuse_doubted(saved: Plan | None) -> None:
+    """A plan that was saved without a verdict gets none when it is priced again."""
+    if saved and saved.imported and saved.imported.doubts:
+        settings = ", ".join(doubt.setting for doubt in saved.imported.doubts)
+        message = f"The plan was read from {saved.imported.file} without a verdict, because of {settings}."
+        raise PlannerError(
+            "unresolved_value", message, "Run `planner estimate --from` again, and supply or --ignore them."
+        )
 
 
 def joint_refusal(refusals: Mapping[str, PlannerError]) -> PlannerError:

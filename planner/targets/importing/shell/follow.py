@@ -14,12 +14,13 @@ from planner.files import read_text
 from planner.targets.importing.shell.arithmetic import Truth, any_of, calculate, holds, is_nonzero, negated
 from planner.targets.importing.shell.script import ARGUMENTS, Command, Script, line_of, parse, text_of
 from planner.targets.importing.shell.unknown import MARK, OUTPUT, Unknown, either, readable, unknowns
-from planner.targets.importing.shell.words import between, fields, joined, words_of
+from planner.targets.importing.shell.words import between, fields, joined, pattern, words_of
 
 MAX_ROUNDS = 256  # of one loop
 STATEMENT_CHARACTERS = 200  # what a statement costs of the script's budget, so that nested loops end soon
 _FLAG_LIST = re.compile(r"""\b([A-Za-z_]\w{0,99})\+?=["'(][\s\\"]*(?:\$\{?\1\}?[\s\\]*)?--""")
 _UPDATE = re.compile(r"\s*([A-Za-z_]\w*)\s*(?:(\+\+|--)\s*|([-+*/]?)=(?!=)(.*))", re.DOTALL)
+_PLACEHOLDER = re.compile(r"(?<=\w=)<[\w /.-]{1,200}>")  # as in DATA=<your path>, which examples leave to be filled in
 _SHELLS = ("bash", "sh", "zsh")
 
 
@@ -38,8 +39,9 @@ def read_script(
     script = Script({name: [value] for name, value in given.items()}, given)
     if arguments is not None:
         script.variables[ARGUMENTS] = list(arguments)
+    text = _PLACEHOLDER.sub(str(Unknown(OUTPUT)), re.sub("[\0\1\ue000\ue001]", "", text))
     with suppress(_Jump):
-        _Follower(script, folder).text(re.sub("[\0\1\ue000\ue001]", "", text))
+        _Follower(script, folder).text(text)
     return script
 
 
@@ -91,8 +93,7 @@ class _Follower:
             case "test_command" | "compound_statement" if parts[0].type == "((":
                 return self.let(between(self.script, node))
             case "test_command":
-                words = [joined(self.script, word) for word in words_of(_operands(parts[1:-1]))]
-                return holds(self.script, words, patterns=parts[0].type == "[[")
+                return self.test(parts)
             case "list":
                 return self.chain(node)
             case "if_statement":
@@ -110,6 +111,14 @@ class _Follower:
             case "compound_statement" | "do_group" | "variable_assignments":
                 return self.block(parts)
         return True
+
+    def test(self, parts: Sequence[Node]) -> Truth:
+        has_patterns = parts[0].type == "[["
+        words: list[str] = []
+        for word in words_of(_operands(parts[1:-1])):
+            is_pattern = has_patterns and words[-1:] in (["="], ["=="], ["!="])
+            words.append((pattern if is_pattern else joined)(self.script, word))
+        return holds(self.script, words, patterns=has_patterns)
 
     def branch(self, truth: Truth, then: Callable[[], object], otherwise: Callable[[], object] = tuple) -> None:
         if truth is not None:
@@ -168,7 +177,7 @@ class _Follower:
         if not items:
             return
         patterns = items[0].children_by_field_name("value")
-        globs = [joined(self.script, word) for word in words_of(patterns)]
+        globs = [pattern(self.script, word) for word in words_of(patterns)]
         truths = (glob == "*" or (None if unknowns(subject + glob) else fnmatchcase(subject, glob)) for glob in globs)
         if found := unknowns(subject):
             self.script.last_unknown = found[0].name

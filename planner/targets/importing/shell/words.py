@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
@@ -49,6 +50,14 @@ def joined(script: Script, word: Sequence[Node]) -> str:
     return _plain(_expand(script, _segments(word), splits=False))
 
 
+def pattern(script: Script, word: Sequence[Node]) -> str:
+    """A word as a glob, in which quoted text stands for itself."""
+    parts = [part for node in word for part in (node.children if node.type == "concatenation" else [node])]
+    return "".join(
+        glob.escape(joined(script, [part])) if "string" in part.type else joined(script, [part]) for part in parts
+    )
+
+
 def between(script: Script, node: Node) -> str:
     """The text between a node's brackets, expanded."""
     return _plain(_expand(script, _inside(node, 1, -1), splits=False))
@@ -63,12 +72,17 @@ def _segments(nodes: Iterable[Node]) -> Iterator[str | Node]:
     for node in nodes:
         text = text_of(node)
         if node.type in _EXPANDED:
-            yield text[: len(text) - len(text.lstrip())]  # in a string, the node takes in the space before it
+            yield text.removesuffix(_own_text(node))
             yield node
         elif node.children:
             yield from _inside(node, 0, None)
         else:
             yield text
+
+
+def _own_text(node: Node) -> str:
+    """A node's text, less the space and line continuations before it, which it takes in inside a string."""
+    return text_of(node).lstrip(" \t\n\\")
 
 
 def _inside(node: Node, first: int, last: int | None) -> Iterator[str | Node]:
@@ -103,7 +117,7 @@ def _expand(script: Script, segments: Iterable[str | Node], *, splits: bool, quo
                 inner = _expand(script, _inside(node, 1, -1), splits=False, quoted=True)
                 parts.append(inner if "@" in text_of(node) else _QUOTED + inner)  # an empty array gives no field
             elif node.type in ("raw_string", "ansi_c_string"):
-                parts.append(_QUOTED + text_of(node).strip().removeprefix("$")[1:-1])
+                parts.append(_QUOTED + _own_text(node).removeprefix("$")[1:-1])
             else:
                 parts.append(spread(_values(script, node)))
     return "".join(parts)
@@ -118,7 +132,7 @@ def _variable(script: Script, name: str) -> list[str]:
 
 def _values(script: Script, node: Node) -> list[str]:
     if node.type == "simple_expansion":
-        name = text_of(node).strip()[1:]
+        name = _own_text(node)[1:]
         if name[:1].isdecimal():  # $10 is $1 and a 0
             return ["".join(_variable(script, name[0])) + name[1:]]
         return _variable(script, name)
@@ -131,9 +145,11 @@ def _values(script: Script, node: Node) -> list[str]:
 
 def _output(script: Script, node: Node) -> str:
     """A command's output, where it is only arithmetic or an echo."""
+    if _own_text(node).startswith("`#"):  # a comment among continued lines
+        return ""
     if node.type == "command_substitution" and node.named_child_count == 1 and not node.has_error:
         inner = node.named_children[0]
-        if text_of(node).strip().startswith("$((") and text_of(node).endswith("))"):
+        if _own_text(node).startswith("$((") and text_of(node).endswith("))"):
             return calculate(script, between(script, node)[1:-1])
         commands = inner.named_children if inner.type == "pipeline" else [inner]
         match [fields(script, words_of(each.children)) if each.type == "command" else [] for each in commands]:

@@ -238,7 +238,8 @@ def _recomputes_other_modules(flags: Settings) -> bool:
 
 
 def _left_off(name: str, matters: Callable[[Settings], object], *, default: bool = True) -> Caveat:
-    return Caveat(name, lambda flags: not flags.flag(name, default) and matters(flags), "is off, but is priced as on")
+    why = "switches off what is priced as on" if default else "is absent, but is priced as on"
+    return Caveat(name, lambda flags: not flags.flag(name, default) and matters(flags), why)
 
 
 CAVEATS = (
@@ -320,6 +321,11 @@ PRICED_AT: dict[str, tuple[str, ...]] = {
     "fp8_recipe": ("delayed", "tensorwise"),
     "fp8_param_gather": ("false",),
     "distributed_backend": ("nccl",),
+    "mlp_chunks_for_training": ("1",),
+    "megatron_fsdp_main_params_dtype": ("fp32", "torch.float32"),
+    **dict.fromkeys(("megatron_fsdp_main_grads_dtype", "megatron_fsdp_grad_comm_dtype"), ("auto",)),
+    **dict.fromkeys(("moe_dispatch_fwd_dtype", "moe_combine_bwd_dtype"), ("bf16",)),
+    **dict.fromkeys(("gtp_weight_remat_size", "expert_gtp_weight_remat_size", "megatron_fsdp_version"), ("1",)),
     "cuda_graph_impl": ("none",),
     "outer_dp_sharding_strategy": ("no_shard",),
     "empty_unused_memory_level": ("0",),

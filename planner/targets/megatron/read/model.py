@@ -7,9 +7,14 @@ from typing import Any
 
 from planner.model.graph import MAX_LAYERS
 from planner.targets.importing.reading import Reading, Settings
+from planner.targets.importing.shell.unknown import readable
 
-# Tokenizers of one size, for which scripts give no --vocab-size.
-_VOCABULARIES = {"GPT2BPETokenizer": 50257, "Llama2Tokenizer": 32000, "BertWordPieceLowerCase": 30522}
+# For a tokenizer: the setting with its file, the usual names of the released one, and that one's size.
+_TOKENIZERS = {
+    "GPT2BPETokenizer": ("vocab_file", r"gpt-?2.*|vocab\.json", 50257),
+    "Llama2Tokenizer": ("tokenizer_model", r"tokenizer\.model", 32000),
+    "BertWordPieceLowerCase": ("vocab_file", r"bert.*vocab\.\w+", 30522),
+}
 _SIZES = (
     "num_layers", "hidden_size", "num_attention_heads", "ffn_hidden_size", "num_query_groups", "kv_channels",
     "num_experts", "moe_ffn_hidden_size", "moe_router_topk", "moe_layer_freq", "moe_shared_expert_intermediate_size",
@@ -34,9 +39,7 @@ def config_from_flags(flags: Settings, reading: Reading, program: str) -> dict[s
         "max_position_embeddings": flags.optional("max_position_embeddings") or flags.count("seq_length", 2048),
         "tie_word_embeddings": not flags.flag("untie_embeddings_and_output_weights"),
     }
-    vocabulary = flags.optional("vocab_size") or flags.optional("padded_vocab_size")
-    tokenizer = str(flags.get("tokenizer_type") or ("GPT2BPETokenizer" if "merge_file" in flags.values else ""))
-    if vocabulary := vocabulary or _VOCABULARIES.get(tokenizer):
+    if vocabulary := _vocabulary(flags, reading):
         config["vocab_size"] = vocabulary
     dropouts = flags.number("attention_dropout", 0.1), flags.number("hidden_dropout", 0.1)
     rope = flags.flag("use_rotary_position_embeddings") | (flags.get("position_embedding_type") in ("rope", "yarn"))
@@ -54,6 +57,24 @@ def config_from_flags(flags: Settings, reading: Reading, program: str) -> dict[s
     config["rope_theta"] = flags.number("rotary_base", 10_000)
     family = _with_experts(flags, layers, ffn) if flags.optional("num_experts", least=0) else _dense(flags)
     return config | family if family else None
+
+
+def _vocabulary(flags: Settings, reading: Reading) -> int | None:
+    """The size that the flags give, or else that of the released tokenizer, which a file of another name may not be."""
+    if size := flags.optional("vocab_size") or flags.optional("padded_vocab_size"):
+        return size
+    kind = str(flags.get("tokenizer_type") or ("GPT2BPETokenizer" if "merge_file" in flags.values else ""))
+    if kind not in _TOKENIZERS:
+        return None
+    setting, usual_name, size = _TOKENIZERS[kind]
+    file = readable(str(flags.values.get(setting))).rpartition("/")[2]
+    if re.fullmatch(usual_name, file):
+        reading.notes.append(f"{file} is taken to have the usual {size:,} tokens (--set model.vocab_size=N).")
+    elif not flags.is_open(setting) or "." in file:
+        return None
+    else:
+        reading.doubt(flags.spelt(setting), f"is {file}, and is taken to have {size:,} tokens", "model.vocab_size")
+    return size
 
 
 def _classic(flags: Settings, program: str, ffn: int, attention_dropout: float, dropout: float) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from planner.targets.importing.shell.unknown import MARK, readable, unknowns
 from planner.targets.importing.source import Source
 from planner.targets.launch import scripts
 from planner.targets.megatron.read.harmless import HARMLESS, SWITCHES
+from planner.targets.megatron.read.levers import CAVEATS, JOB_LEVERS, LAYOUT_LEVERS, MODEL_SETTINGS, PRICED_AT, SYNONYMS
 from planner.targets.megatron.read.settings import read_settings
 
 PROGRAMS = ("pretrain_gpt.py", "pretrain_bert.py", "pretrain_t5.py")
@@ -34,8 +35,18 @@ _TELLTALES = names(
     "--",
 )
 _SEVERAL = 3
-_VALUED = names("no_rope_freq no_weight_decay_cond_type")  # unlike the other flags that start with --no-
+# The flags that take a value. After any other, an unknown word may be more flags.
+_VALUED = {
+    *(name for name in HARMLESS if not name.startswith(("no_", "disable_"))),
+    *(name for lever in JOB_LEVERS + LAYOUT_LEVERS for name in lever.settings),
+    *(caveat.setting for caveat in CAVEATS),
+    *MODEL_SETTINGS,
+    *PRICED_AT,
+    *SYNONYMS,
+    "num_distributed_optimizer_instances",
+} - SWITCHES
 _DEEPSPEED_FORK = names("deepspeed deepspeed_config zero_stage pp_partition_method no_pipeline_parallel")
+_NODE_COUNT = re.compile(r"NNODES|NUM_NODES|WORLD_SIZE")
 _NOT_TRAINING = re.compile(r"generat|server|infer|convert|eval|export|preprocess|quantiz")
 _OTHER_MODELS = re.compile(r"pretrain_(mamba|hybrid|vlm|vision|retro|ict)")
 
@@ -57,6 +68,8 @@ def read_megatron_script(source: Source) -> Reading | None:
     reading = read_settings(flags.values, str(source.path), flags=True, program=program)
     reading.unresolved = list(dict.fromkeys(each.name for word in command.words for each in unknowns(word)))
     read_size(launcher, source.text, reading)
+    if reading.nodes == 1 and any(_NODE_COUNT.search(name) for name in source.script.defaulted):
+        reading.nodes = None  # a scheduler sets it, so the user's cluster says more than the script's default
     read_environment(command.variables, reading)
     read_gaps(source.script, reading)
     for name in dict.fromkeys(each.name for each in flags.strays if not each.flags):
@@ -102,7 +115,7 @@ def _parts(command: Command) -> tuple[list[str], str, Flags]:
     if place is None or place > first:  # the program is itself unknown, or the file has only flags
         hidden = (index for index in reversed(range(first)) if _may_be_program(words, index))
         place = next(hidden, -1)
-    switches = SWITCHES | {_name(word) for word in words if word.startswith(("--no-", "--disable-"))} - _VALUED
+    switches = {_name(word) for word in words if word.startswith("--")} - _VALUED
     program = Path(readable(words[place])).name if place >= 0 else ""
     return words[: max(place, 0)], program, flags_of(words[place + 1 :], switches)
 
@@ -124,6 +137,8 @@ def _job_of(command: Command) -> str:
 def _refuse_hidden_flags(source: Source, flags: Flags) -> None:
     """Without the flags that a branch decides, the price would be that of another job."""
     causes = {}
+    if not flags.values.keys() & {"micro_batch_size", "num_layers", "seq_length"}:
+        causes = {each.name: f"they are in {each.name}" for each in flags.strays}
     for stray in flags.strays:
         weighty = [flag for flag in stray.flags if _name(flag) not in HARMLESS]
         if weighty and not source.supplied.ignores(stray.name):

@@ -33,7 +33,8 @@ def read_settings(values: Mapping[str, Any], where: str, *, flags: bool = False,
     Values are Python's own, or text. With `flags` they are a command line's, and are named as flags. Otherwise the
     mapping may list every setting, so an unknown one that is off raises no doubt.
     """
-    settings = Settings(_by_argument(values), where, flags=flags)
+    typed = {other: name for name, other in (SYNONYMS | NEGATIONS).items() if name in values and other not in values}
+    settings = Settings(_by_argument(values), where, flags=flags, typed=typed)
     reading = Reading("megatron", accumulation=1, own_flags=own_flags(settings.values))
     keys = dict.fromkeys(MODEL_SETTINGS, "model")
     for levers, found in ((JOB_LEVERS, reading.job), (LAYOUT_LEVERS, reading.layout)):
@@ -41,7 +42,7 @@ def read_settings(values: Mapping[str, Any], where: str, *, flags: bool = False,
             keys |= dict.fromkeys(lever.settings, lever.key)
             for name in lever.settings:
                 if settings.get(name) is None and settings.is_open(name) and lever.is_needed:
-                    cause = "".join(each.name for each in unknowns(settings.values[name])[:1]) or "auto"
+                    cause = unknowns(settings.values[name])[0].name
                     reading.open_keys[lever.key] = f"{settings.spelt(name)} is {cause}"
             if (value := lever.value(settings)) is not None:
                 found[lever.key] = value

@@ -10,7 +10,7 @@ from planner.plan.rules import idle_keys
 from planner.targets.importing.source import Supplied
 from planner.workflows.existing_job.price import estimate_from, price_job
 
-EXAMPLES = Path(__file__).parents[2] / "examples" / "trainers"
+EXAMPLES = Path(__file__).parents[3] / "examples" / "trainers"
 SCRIPT = (EXAMPLES / "megatron_llama.sh").read_text()
 GPT = "--num-layers 24 --hidden-size 1024 --num-attention-heads 16 --seq-length 1024 --vocab-size 50257 --fp16"
 
