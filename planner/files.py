@@ -74,9 +74,10 @@ def read_document(path: Path, *, yaml_version: tuple[int, int] = (1, 2), unique_
             document = json.loads(text, object_pairs_hook=_without_repeats if unique_keys else None)
     except (ValueError, RecursionError) as error:
         cause = " ".join(str(error).split())
-        raise PlannerError(
-            "malformed_file", f"{path} is not valid {kind}: {cause}.", "Mend that place, or copy the whole file again."
-        ) from None
+        remedy = "Mend that place, or copy the whole file again."
+        if "\N{NO-BREAK SPACE}" in text:
+            remedy = "It holds no-break spaces, as text from a web page does. Replace them with plain ones."
+        raise PlannerError("malformed_file", f"{path} is not valid {kind}: {cause}.", remedy) from None
     if not isinstance(document, dict):
         raise PlannerError(
             "malformed_file", f"{path} holds no keys.", f"Write it as a {kind} table of keys and values."

@@ -31,7 +31,8 @@ def parse_yaml(text: str, version: Version = (1, 2)) -> Any:
             return yaml.constructor.construct_document(root)
     except MarkedYAMLError as error:
         line = f", at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ValueError(f"{error.problem!s:.200}{line}") from None
+        cause = ", ".join(filter(None, (error.context, error.problem)))
+        raise ValueError(f"{cause:.200}{line}") from None
     except (YAMLError, AssertionError, KeyError, TypeError) as error:  # the last three are for odd tags and directives
         raise ValueError(str(error)) from None
 

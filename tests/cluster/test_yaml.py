@@ -57,3 +57,8 @@ def test_a_trainers_yaml_is_written_and_read_as_the_trainer_reads_it(tmp_path):
     assert to_yaml({"mixed_precision": "no", "a": 1e-5}) == "mixed_precision: 'no'\na: 1.0e-05\n"
     (path := tmp_path / "accelerate.yaml").write_text("use_cpu: no")
     assert read_document(path, yaml_version=(1, 1)) == {"use_cpu": False}
+
+
+def test_a_no_break_space_is_named(load):
+    with pytest.raises(PlannerError, match="no-break spaces"):
+        load("base:\N{NO-BREAK SPACE}dgx-h100\nnodes: 2")

@@ -71,3 +71,9 @@ def test_check_blames_the_planner_for_a_corrected_price(cli, tmp_path):
     run = cli("check", path)
     assert run.status == 1
     assert "The planner changed, not your inputs: 0.1.0 made this plan" in run.out
+
+
+def test_check_does_not_blame_the_planner_for_an_estimate_that_never_won(cli, tmp_path):
+    plan = cli("estimate", "gpt2", "--cluster", "1xh100-sxm", "--global-batch", "8", "--json").json
+    (path := tmp_path / "plan.json").write_text(json.dumps(plan | {"planner_version": "0.1.0"}))
+    assert [each["kind"] for each in cli("check", path, "--json").json["plans"][0]["findings"]] == ["beaten"]

@@ -39,11 +39,23 @@ def check_plan(path: Path, tolerance: float, *, exact: bool) -> Verdict:
     saved = load_plan(path)
     findings, fresh = _compared(saved, tolerance, exact=exact)
     kinds = {finding.kind for finding in findings}
-    if saved.planner_version != __version__ and kinds - {"input"}:
+    if saved.planner_version != __version__ and kinds & _planners_doing(saved, inputs_changed="input" in kinds):
         cause = "The planner changed too" if "input" in kinds else "The planner changed, not your inputs"
         versions = f"{saved.planner_version} made this plan, and {__version__} checks it"
         findings.insert(0, Finding("planner", f"{cause}: {versions}."))
     return Verdict(findings, fresh)
+
+
+def _planners_doing(saved: Plan, *, inputs_changed: bool) -> set[str]:
+    """The kinds of finding that only a change of the planner explains. An estimate never claimed to win or to fit."""
+    explained = {
+        "prediction": True,
+        "launch": not saved.imported,
+        "fit": saved.prediction.fits and not inputs_changed,
+        "beaten": saved.search is not None and not inputs_changed,
+        "decision": saved.search is not None and not inputs_changed,
+    }
+    return {kind for kind, is_explained in explained.items() if is_explained}
 
 
 def _compared(saved: Plan, tolerance: float, *, exact: bool) -> Verdict:
