@@ -85,7 +85,7 @@ def _directives(text: str) -> dict[str, Any]:
 
 def _launcher_flags(words: list[str]) -> dict[str, Any]:
     """Each long flag with the one word after it."""
-    long = []
+    long: list[str] = []
     for word in words:
         short = _SHORT_FLAG.fullmatch(word)
         long += [_LONG_NAMES[short[1]], *short[2].split()] if short else [word]

@@ -52,7 +52,7 @@ def table(**values):
         ("a.sh", f"{RUN}\n  --sequence-parallel", "is cut off from its command"),
         (
             "a.sh",
-            f"python pretrain_gpt.py {SIZES} --tokenizer-type Llama2Tokenizer --tokenizer-model 100k.model",
+            f"python pretrain_gpt.py {SIZES} --tokenizer-type HuggingFaceTokenizer",
             "vocab",
         ),
         ("a.sh", "x" * 500_000, "over 256 KiB"),
@@ -72,6 +72,7 @@ def test_a_refusal_names_its_cause(estimate, name, text, named):
         (f"{RUN} --fp8-format hybrid --fp8-recipe mxfp8", "--fp8-recipe"),
         (f"{RUN} --no-gradient-accumulation-fusion", "--no-gradient-accumulation-fusion"),
         (f"{RUN} --squared-relu", "--squared-relu"),
+        (RUN.replace("--vocab-size 50257", "--merge-file m.txt --vocab-file ja-100k.json"), "--vocab-file"),
         (f"{RUN} $EXTRA", "$EXTRA"),
         (f"{RUN} --optimizer $OPT", "--optimizer"),
         (f"source site.sh\n{RUN}", "site.sh"),

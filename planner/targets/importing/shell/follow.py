@@ -21,6 +21,8 @@ STATEMENT_CHARACTERS = 200  # what a statement costs of the script's budget, so 
 _FLAG_LIST = re.compile(r"""\b([A-Za-z_]\w{0,99})\+?=["'(][\s\\"]*(?:\$\{?\1\}?[\s\\]*)?--""")
 _UPDATE = re.compile(r"\s*([A-Za-z_]\w*)\s*(?:(\+\+|--)\s*|([-+*/]?)=(?!=)(.*))", re.DOTALL)
 _PLACEHOLDER = re.compile(r"(?<=\w=)<[\w /.-]{1,200}>")  # as in DATA=<your path>, which examples leave to be filled in
+_INLINE_COMMENT = re.compile(r"`#[^`\n]{0,500}`")  # among continued lines; the grammar reads on past its end
+_VALUES = ("command_substitution", "expansion", "arithmetic_expansion")
 _SHELLS = ("bash", "sh", "zsh")
 
 
@@ -57,7 +59,7 @@ class _Follower:
     def text(self, text: str) -> Truth:
         self.script.spend(len(text))
         self.script.flag_lists |= set(_FLAG_LIST.findall(text))
-        root = parse(text)
+        root = parse(_INLINE_COMMENT.sub("", text))
         if broken := next(_errors(root), None):
             raise ValueError(f"line {line_of(broken)} is not valid shell, near {readable(text_of(broken))[:40]!r}")
         return self.block(root.children)
@@ -352,9 +354,9 @@ def _operands(nodes: Sequence[Node]) -> Iterator[Node]:
 
 
 def _errors(node: Node) -> Iterator[Node]:
-    """The syntax errors, but for those inside a value that is taken as unknown anyway."""
+    """The syntax errors, but for those inside a one-line value that is taken as unknown anyway."""
     if node.is_error or node.is_missing:
         yield node
-    elif node.has_error and node.type not in ("command_substitution", "expansion", "arithmetic_expansion"):
+    elif node.has_error and not (node.type in _VALUES and node.start_point[0] == node.end_point[0]):
         for child in node.children:
             yield from _errors(child)

@@ -145,8 +145,6 @@ def _values(script: Script, node: Node) -> list[str]:
 
 def _output(script: Script, node: Node) -> str:
     """A command's output, where it is only arithmetic or an echo."""
-    if _own_text(node).startswith("`#"):  # a comment among continued lines
-        return ""
     if node.type == "command_substitution" and node.named_child_count == 1 and not node.has_error:
         inner = node.named_children[0]
         if _own_text(node).startswith("$((") and text_of(node).endswith("))"):

@@ -39,7 +39,7 @@ def config_from_flags(flags: Settings, reading: Reading, program: str) -> dict[s
         "max_position_embeddings": flags.optional("max_position_embeddings") or flags.count("seq_length", 2048),
         "tie_word_embeddings": not flags.flag("untie_embeddings_and_output_weights"),
     }
-    if vocabulary := _vocabulary(flags, reading):
+    if vocabulary := _vocabulary(flags, reading, program):
         config["vocab_size"] = vocabulary
     dropouts = flags.number("attention_dropout", 0.1), flags.number("hidden_dropout", 0.1)
     rope = flags.flag("use_rotary_position_embeddings") | (flags.get("position_embedding_type") in ("rope", "yarn"))
@@ -59,19 +59,18 @@ def config_from_flags(flags: Settings, reading: Reading, program: str) -> dict[s
     return config | family if family else None
 
 
-def _vocabulary(flags: Settings, reading: Reading) -> int | None:
+def _vocabulary(flags: Settings, reading: Reading, program: str) -> int | None:
     """The size that the flags give, or else that of the released tokenizer, which a file of another name may not be."""
     if size := flags.optional("vocab_size") or flags.optional("padded_vocab_size"):
         return size
-    kind = str(flags.get("tokenizer_type") or ("GPT2BPETokenizer" if "merge_file" in flags.values else ""))
+    usual = "BertWordPieceLowerCase" if "bert" in program else "GPT2BPETokenizer" * ("merge_file" in flags.values)
+    kind = str(flags.get("tokenizer_type") or usual)
     if kind not in _TOKENIZERS:
         return None
     setting, usual_name, size = _TOKENIZERS[kind]
-    file = readable(str(flags.values.get(setting))).rpartition("/")[2]
+    file = readable(str(flags.values.get(setting, "not given"))).rpartition("/")[2]
     if re.fullmatch(usual_name, file):
         reading.notes.append(f"{file} is taken to have the usual {size:,} tokens (--set model.vocab_size=N).")
-    elif not flags.is_open(setting) or "." in file:
-        return None
     else:
         reading.doubt(flags.spelt(setting), f"is {file}, and is taken to have {size:,} tokens", "model.vocab_size")
     return size
