@@ -143,6 +143,7 @@ class Model:
     factory: str | None = None  # the `file.py:factory` it was traced from
     source: Source | None = None
     chained: bool = True  # whether each block takes just the one tensor that the block before it returns
+    hub_id: str | None = None  # owner/name or owner/name@revision, if the config is that repository's
 
     @cached_property
     def parameters(self) -> int:

@@ -13,6 +13,7 @@ from planner.errors import PlannerError, suggest
 from planner.files import Source, read_document, source_of, validate
 from planner.model.config import model_from_config
 from planner.model.graph import Model
+from planner.model.hub import HUB_ID, fetch_config
 
 _BUILTIN = Path(str(files("planner.profiles") / "models"))
 _FILE_SUFFIXES = (".json", ".toml", ".yaml", ".yml")
@@ -26,6 +27,7 @@ class Found:
     name: str
     where: str
     source: Source | None = None
+    hub_id: str | None = None
 
 
 def builtin_models() -> list[str]:
@@ -53,7 +55,7 @@ def load_model(spec: str | Path) -> Model:
     found = find_document(spec)
     document = found.document
     if "model_type" in document or not {"bodies", "layers", "layout"} & document.keys():
-        return replace(model_from_config(document, found.name, found.where), source=found.source)
+        return replace(model_from_config(document, found.name, found.where), source=found.source, hub_id=found.hub_id)
 
     from planner.model.record import ModelRecord, Profile, model_of
 
@@ -81,12 +83,12 @@ def find_document(spec: str | Path) -> Found:
     if not is_folder and (looks_like_path or (text and os.path.exists(path))):  # noqa: PTH110
         return _file(path)
     hub_id = re.sub(r"^(https?://)?(huggingface|hf)\.co/", "", text).rstrip("/")
+    hub_id = re.sub(r"^([^/]+/[^/]+)/tree/", r"\1@", hub_id)  # the address of a revision's page
     if found := _builtin(hub_id):
         return found
-    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", hub_id):
-        from planner.model.hub import fetch_config
-
-        return Found(read_document(fetch_config(hub_id, _nearest_id(hub_id))), hub_id, f"{hub_id}'s config.json")
+    if re.fullmatch(HUB_ID, hub_id):
+        document = read_document(fetch_config(hub_id, _nearest_id(hub_id)))
+        return Found(document, hub_id, f"{hub_id}'s config.json", hub_id=hub_id)
     remedy = suggest(text, builtin_models(), "See `planner list models`; a Hugging Face id is written owner/name.")
     raise PlannerError("unknown_model", f"{text!r:.200} is not a file, a built-in model or a Hugging Face id.", remedy)
 
@@ -111,4 +113,8 @@ def _builtin(text: str) -> Found | None:
     if name not in builtin_models():
         ids = _hub_ids()
         name = (ids | {each.partition("/")[2]: model for each, model in ids.items()}).get(text.lower())
-    return Found(read_document(_BUILTIN / f"{name}.toml")["config"], name, name) if name else None
+    if name is None:
+        return None
+    document = read_document(_BUILTIN / f"{name}.toml")
+    typed = [each for each in document["ids"] if text.lower() in (each.lower(), each.lower().partition("/")[2])]
+    return Found(document["config"], name, name, hub_id=next(iter(typed or document["ids"]), None))

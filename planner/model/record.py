@@ -13,6 +13,7 @@ from planner.errors import PlannerError
 from planner.files import Record, Source
 from planner.model.config import model_from_config
 from planner.model.graph import MAX_LAYERS, Body, Layer, Model
+from planner.model.hub import HUB_ID
 
 ROLES = ("input", "block", "head")
 MAX_SIZE = 2**60
@@ -35,6 +36,7 @@ class ModelRecord(Record):
     name: str
     parameters: int = Field(ge=0)
     source: Source | None = None
+    hub_id: str | None = Field(None, pattern=HUB_ID, description="on the Hugging Face hub, with any @revision")
     config: dict[str, Any] | None = Field(None, description="Hugging Face config keys")
     factory: str | None = Field(None, description="the file.py:factory it was traced from")
     default_seq_len: int | None = Field(None, gt=0, description="null for a model without sequences")
@@ -128,18 +130,20 @@ def _config_rebuilds(model: Model) -> bool:
 
 
 def record_of(model: Model) -> ModelRecord:
-    return ModelRecord(**_heading(model), source=model.source, **({} if _config_rebuilds(model) else _graph(model)))
+    graph = {} if _config_rebuilds(model) else _graph(model)
+    return ModelRecord(**_heading(model), source=model.source, hub_id=model.hub_id, **graph)
 
 
 def profile_of(model: Model) -> dict[str, Any]:
     """The JSON of a profile file."""
-    profile = Profile(**_heading(model), **_graph(model))
+    profile = Profile(**_heading(model), hub_id=model.hub_id, **_graph(model))
     return {"format": profile.format} | profile.model_dump(mode="json", exclude={"source"})
 
 
 def model_of(record: ModelRecord) -> Model:
     if record.config is not None and not record.layers:
-        return replace(model_from_config(record.config, record.name, "model.config"), source=record.source)
+        model = model_from_config(record.config, record.name, "model.config")
+        return replace(model, source=record.source, hub_id=record.hub_id)
     distinct: dict[Body, Body] = {}
     bodies = [distinct.setdefault(body, body) for body in record.bodies]
     return Model(
@@ -152,4 +156,5 @@ def model_of(record: ModelRecord) -> Model:
         record.factory,
         record.source,
         record.chained,
+        record.hub_id,
     )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 
 from planner.cluster.spec import Cluster
 from planner.model.graph import Model
@@ -14,16 +13,6 @@ from planner.targets.target import Case, JobRule, reads
 def model_type(model: Model) -> str:
     """The `model_type` of the model's Hugging Face config; empty for a model that was traced from code."""
     return str((model.config or {}).get("model_type", "")).strip().lower()
-
-
-def rope_scaling(model: Model) -> dict[str, Any]:
-    """The config's rope scaling, under transformers' old or new key, with its kind as `type`; empty without one."""
-    config = model.config or {}
-    scaling = config.get("rope_scaling") or config.get("rope_parameters")
-    if not isinstance(scaling, dict):
-        return {}
-    kind = scaling.get("rope_type") or scaling.get("type") or "default"
-    return {} if kind == "default" else scaling | {"type": kind}
 
 
 def is_decoder(model: Model) -> bool:
@@ -134,7 +123,7 @@ def tp_overlap_needs_sequence_parallel(case: Case) -> str | None:
 def no_expert_parallelism(case: Case) -> str | None:
     layout = case.layout
     if layout.ep > 1:
-        return "This trainer has no expert parallelism. Use ep=1, or the megatron or torchtitan target."
+        return "planner exports no expert parallelism for this trainer. Use ep=1, or the megatron or torchtitan target."
     if case.model.experts and layout.etp != layout.tp:
         return f"This trainer splits each expert over the tp ranks. Use etp={layout.tp}."
     return None
@@ -149,13 +138,14 @@ def deepep_needs_its_hardware(case: Case) -> str | None:
         return "DeepEP needs ep above 1, and bf16 or fp8. Use dispatcher=all-to-all."
     recent = all(device.architecture in ("hopper", "blackwell") for device in cluster.device_kinds)
     ranks = layout.ep * layout.etp
-    # Its kernels take whole nodes of eight as soon as a group leaves one.
-    reachable = ranks in (2, 4, 8) and cluster.domain_devices % ranks == 0
+    # It opens its peers' buffers by CUDA IPC, which ends at the host even where NVLink does not. Beyond the host its
+    # kernels take whole nodes of eight.
+    reachable = ranks in (2, 4, 8) and min(cluster.domain_devices, cluster.devices_per_node) % ranks == 0
     reachable |= cluster.devices_per_node == 8 and ranks % 8 == 0 and cluster.fabric in ("infiniband", "roce")
     if not (recent and reachable and cluster.intra_node in ("nvswitch", "nvlink")):
         return (
-            "DeepEP needs Hopper or later with NVLink, and InfiniBand or RoCE between nodes of eight. "
-            "Use dispatcher=all-to-all."
+            "DeepEP needs Hopper or later with NVLink, and a group inside one host, or else InfiniBand or RoCE between "
+            "hosts of eight. Use dispatcher=all-to-all."
         )
     return None
 

@@ -51,6 +51,8 @@ class Release:
     """A release of a trainer whose source the rules were read from. A trainer's subclass holds what differs."""
 
     version: str
+    software: str = ""  # its own profile in profiles/software, where that is not the trainer's
+    precisions_lacked: tuple[str, ...] = ()  # that another release of the trainer has
 
     def is_called(self, typed: str) -> bool:
         """Whether a user means this release by `typed`: 0.21.0, 0.21, or a git tag such as core_v0.21.0."""
@@ -61,8 +63,10 @@ AnyRelease = TypeVar("AnyRelease", bound=Release)
 
 
 def release_for(releases: Sequence[AnyRelease], job: Job) -> AnyRelease:
-    """The release that the job names, or else the newest: the job may name a release of another trainer."""
-    return next((each for each in releases if each.is_called(job.trainer_version or "")), releases[0])
+    """The release that the job names, or else the newest with its precision. The name may be another trainer's."""
+    named = [each for each in releases if each.is_called(job.trainer_version or "")]
+    able = [each for each in releases if job.precision not in each.precisions_lacked]
+    return (named or able or releases)[0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +89,9 @@ class Target:
     def release(self, job: Job) -> Release:
         return release_for(self.releases, job)
 
+    def software_for(self, job: Job) -> str:
+        return self.release(job).software or self.software
+
     def has_release(self, typed: str) -> bool:
         return any(each.is_called(typed) for each in self.releases)
 
@@ -93,7 +100,10 @@ class Target:
         return self.offers.get(key, (getattr(Layout, key),)) + self.accepts.get(key, ())
 
     def job_objections(self, model: Model, cluster: Cluster, job: Job) -> Iterator[str]:
-        return filter(None, (rule(model, cluster, job) for rule in self.job_rules))
+        yield from filter(None, (rule(model, cluster, job) for rule in self.job_rules))
+        if job.precision in (release := self.release(job)).precisions_lacked:
+            able = release_for(self.releases, job.model_copy(update={"trainer_version": None}))
+            yield f"{self.name} {release.version} has no {job.precision}. Use job.trainer_version={able.version}."
 
     def mesh_objections(self, case: Case) -> Iterator[str]:
         return filter(None, (rule(case) for rule in self.rules if rule.keys <= MESH_KEYS))

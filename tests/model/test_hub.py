@@ -10,14 +10,22 @@ from huggingface_hub import constants
 from planner import PlannerError, load_model
 
 CONFIG = json.dumps({"model_type": "gpt2", "auto_map": {"AutoModel": "theirs.Model"}}).encode()
+REFUSALS = {
+    "gated": (401, {"X-Error-Code": "GatedRepo"}),
+    "absent": (401, {"X-Error-Code": "RepoNotFound"}),
+    "expired": (401, {"X-Error-Message": "Invalid credentials in Authorization header"}),
+    "forbidden": (403, {"X-Error-Message": "This token has no access"}),
+    "v9": (404, {"X-Error-Code": "RevisionNotFound"}),
+}
 
 
 class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
         self.server.paths.append(self.path)
-        error = {"gated": "GatedRepo", "absent": "RepoNotFound"}.get(self.path.split("/")[2])
-        self.send_response(401 if error else 200)
-        headers = {"X-Error-Code": error} if error else {"X-Repo-Commit": "a" * 40, "ETag": '"1"'}
+        _, _, name, _, revision, _ = self.path.split("/")
+        status, error = REFUSALS.get(name) or REFUSALS.get(revision) or (200, {})
+        self.send_response(status)
+        headers = error or {"X-Repo-Commit": "a" * 40, "ETag": '"1"'}
         for name, value in (headers | {"Content-Length": 0 if error else len(CONFIG)}).items():
             self.send_header(name, value)
         self.end_headers()
@@ -56,8 +64,18 @@ def test_only_the_config_is_fetched_and_it_then_serves_offline(hub):
         load_model("owner/other")
 
 
-@pytest.mark.parametrize(("name", "code"), [("gated", "gated_model"), ("absent", "unknown_model")])
+@pytest.mark.parametrize(
+    ("name", "code"),
+    [("gated", "gated_model"), ("absent", "unknown_model"), ("expired", "bad_token"), ("forbidden", "bad_token")],
+)
 def test_a_refusal_names_the_token(hub, name, code):
     with pytest.raises(PlannerError, match="HF_TOKEN") as caught:
         load_model(f"owner/{name}")
     assert caught.value.code == code
+
+
+def test_a_revision_is_fetched_and_remembered(hub):
+    assert load_model("owner/small@v2").hub_id == "owner/small@v2"
+    assert hub.paths[0] == "/owner/small/resolve/v2/config.json"
+    with pytest.raises(PlannerError, match="no branch, tag or commit 'v9'"):
+        load_model("owner/small@v9")

@@ -31,6 +31,6 @@ def test_a_saved_plan_matches_the_schema_and_opens_whole(path):
     saved = json.loads(path.read_text(encoding="utf-8"))
     jsonschema.validate(saved, published("plan"))
     reopened = json.loads(plan_json(load_plan(path), path.parent))
-    for part in ("job", "layout"):  # keys that are newer than the plan get their defaults
+    for part in ("model", "job", "layout"):  # keys that are newer than the plan get their defaults
         reopened[part] = {key: reopened[part][key] for key in saved[part]}
     assert reopened == saved

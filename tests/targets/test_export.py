@@ -59,6 +59,8 @@ def test_a_second_export_keeps_the_settings_and_nothing_stale(cli, save, exporte
     assert (folder / "settings.sh").read_bytes() == settings
     assert {path.name for path in folder.glob("[!.]*")} == {
         "launch.sh",
+        "launch-0.16.1.sh",
+        "preflight.py",
         "nccl.sh",
         "notes.txt",
         "settings.sh",
@@ -189,7 +191,7 @@ def test_a_layout_that_never_fitted_is_exported_with_a_warning(cli, save):
         ("accelerate", "adapter=lora,adapter_rank=64", "peft_config.json", '"r": 64'),
         ("deepspeed", "adapter=lora", "planned.py", "peft.get_peft_model"),
         ("accelerate", "adapter=qlora", "planned.py", "load_in_4bit=True"),
-        ("torchtitan", "adapter=lora,adapter_rank=8", "planned.py", "LoRAConverter.Config(rank=8"),
+        ("torchtitan", "adapter=lora,adapter_rank=8", "planned.py", "LoRATransform(rank=8"),
         ("deepspeed", "frozen_layers=24", "planned.py", "'model.layers.23.'"),
         ("accelerate", "optimizer=adamw-8bit", "training_arguments.json", "adamw_bnb_8bit"),
         ("accelerate", "optimizer=adafactor", "training_arguments.json", '"optim": "adafactor"'),

@@ -41,6 +41,8 @@ JOBS = (
 SETTINGS = {
     "TRAIN_SCRIPT": "train.py", "LEARNING_RATE": "1e-2", "TRAIN_STEPS": "3", "OUTPUT_DIR": "out put", "DATASET": "c4",
     "DATA_PATH": "data", "TOKENIZER": "tokenizer", "HF_ASSETS": "assets",
+    "WARMUP_FRACTION": "0", "LR_DECAY": "constant", "WEIGHT_DECAY": "0.05", "ADAM_BETA1": "0.8", "ADAM_BETA2": "0.97",
+    "CHECKPOINT_STEPS": "77",
 }  # fmt: skip
 RECORDER = """#!/usr/bin/env bash
 printf '%s\\0' "$@" >"$RECORD.arguments"
@@ -152,8 +154,11 @@ def write_export(name, case, assignment, folder):
 
 def fill_settings(folder, values):
     path = folder / "settings.sh"
-    line = re.compile(r"^export (\w+)=''$", re.MULTILINE)
-    path.write_text(line.sub(lambda name: f"export {name[1]}={shlex.quote(values.get(name[1], ''))}", path.read_text()))
+
+    def filled(line):
+        return f"export {line[1]}={shlex.quote(values[line[1]])}" if line[1] in values else line[0]
+
+    path.write_text(re.sub(r"^export (\w+)=.*$", filled, path.read_text(), flags=re.MULTILINE))
 
 
 def launch(folder, *arguments, script="launch.sh", **variables):
@@ -161,7 +166,7 @@ def launch(folder, *arguments, script="launch.sh", **variables):
     (tools := folder / "bin").mkdir(exist_ok=True)
     (tools / "torchrun").write_text(RECORDER)
     (tools / "torchrun").chmod(0o755)
-    given = {"PATH": f"{tools}:{os.defpath}", "RECORD": str(tools / "call"), **variables}
+    given = {"PATH": f"{tools}:{os.defpath}", "RECORD": str(tools / "call"), "SKIP_CHECK": "1", **variables}
     done = subprocess.run(["bash", folder / script, *arguments], env=given, capture_output=True, text=True, cwd=tools)
     if done.returncode == 0:
         done.arguments = (tools / "call.arguments").read_text().split("\0")[:-1]

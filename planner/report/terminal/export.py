@@ -7,6 +7,8 @@ from planner.report import text
 from planner.targets.launch.build import LAUNCH_FILE, SETTINGS_FILE, SLURM_FILE
 from planner.workflows.planning.export import Exported
 
+DIFFERS = "The exported model differs from its config"
+
 
 def show_export(exported: Exported, as_json: bool) -> None:
     for warning in exported.warnings:
@@ -14,11 +16,19 @@ def show_export(exported: Exported, as_json: bool) -> None:
     written, folder = exported.written, exported.folder
     if as_json:
         heading = {"to": exported.to, "version": exported.version, "folder": str(folder)}
-        notes, prediction = [*exported.warnings, *exported.notes], exported.prediction.model_dump(mode="json")
-        print(to_json(heading | vars(written) | {"prediction": prediction, "notes": notes}), end="")
+        differences = [f"{DIFFERS}. {each}" for each in exported.differences]
+        details = {
+            "prediction": exported.prediction.model_dump(mode="json"),
+            "notes": [*differences, *exported.warnings, *exported.notes],
+            "requirements": exported.requirements,
+        }
+        print(to_json(heading | vars(written) | details), end="")
         return
     text.paragraph(f"Exported for {' '.join(filter(None, (exported.to, exported.version)))} to {folder}", bold=True)
-    for label, names in (("Wrote", written.files), ("Kept", written.kept), ("Removed", written.removed)):
+    for difference in exported.differences:
+        text.paragraph(f"{DIFFERS}. {difference}", "  ", bold=True)
+    lists = {"Wrote": written.files, "Kept": written.kept, "Removed": written.removed, "Needs": exported.requirements}
+    for label, names in lists.items():
         if names:
             text.paragraph(", ".join(names), f"  {label:<9}")
     if exported.notes:

@@ -7,7 +7,7 @@ from typing import Any
 from planner.plan.layout import Assignment
 from planner.targets.accelerate.rules import ACCELERATE
 from planner.targets.huggingface import export as huggingface
-from planner.targets.launch.parts import Export
+from planner.targets.launch.parts import Export, Requirement
 from planner.targets.launch.scripts import MARK
 from planner.targets.target import Case
 from planner.yaml_text import to_yaml
@@ -32,9 +32,9 @@ def export(case: Case, assignment: Assignment) -> Export:
     small = job.adapter != "none" or (sharded and layout.tp == 1 and job.precision == "bf16")
     dtype = huggingface.DTYPES[job.precision or "bf16"] if small else "float32"
     engine = "ddp" if not sharded and layout.tp == 1 else "fsdp"
-    notes = list(huggingface.notes(case, ACCELERATE.software))
+    requirements = list(huggingface.requirements(case, ACCELERATE.software))
     if arguments.get("optim") == "adamw_torch_8bit":
-        notes.append("Also install torchao.")
+        requirements.append(Requirement("torchao", "torchao"))
     header = f"# {MARK}, for `accelerate launch --config_file`. launch.sh sets the same without it.\n"
     return Export(
         files={
@@ -43,7 +43,10 @@ def export(case: Case, assignment: Assignment) -> Export:
         },
         settings=huggingface.settings(case),
         environment={"CUDA_DEVICE_MAX_CONNECTIONS": None} | _environment(config),
-        notes=notes,
+        trainer=Requirement("accelerate", "accelerate"),
+        requirements=requirements,
+        differences=list(huggingface.differences(case, ACCELERATE.software)),
+        notes=list(huggingface.notes(case)),
     )
 
 

@@ -8,10 +8,19 @@ from planner.files import to_json
 from planner.plan.layout import Assignment
 from planner.targets.deepspeed.rules import DEEPSPEED
 from planner.targets.huggingface import export as huggingface
-from planner.targets.launch.parts import LEARNING_RATE, TRAIN_STEPS, Export, gradient_bytes, render
+from planner.targets.launch.parts import (
+    CHECKPOINT_STEPS,
+    OPTIMIZER_SETTINGS,
+    TRAIN_STEPS,
+    Export,
+    Requirement,
+    gradient_bytes,
+    render,
+)
 from planner.targets.target import Case
 
 CONFIG_FILE = "ds_config.json"
+PACKAGE = Requirement("deepspeed", "deepspeed")
 OPTIMIZERS = {  # planned.py adds the learning rate
     "adamw": {"type": "AdamW", "params": {"torch_adam": True, "fused": True}},
     "sgd": {"type": "SGD", "params": {"momentum": 0.9}},
@@ -27,17 +36,28 @@ def export(case: Case, assignment: Assignment) -> Export:
     if layout.pp > 1:
         files["planned.py"] = render("deepspeed/pipeline.py.j2", layout=layout, job=job, blocks=case.model.blocks)
         notes = ["A DeepSpeed pipeline takes the model as a list of layers: pass yours to planned.engine()."]
+        notes.append("It starts from random weights unless your layers load some, and your loop saves the checkpoints.")
         if layout.tp > 1:
             notes.append("DeepSpeed does not split those layers over tp: they must do so, as Megatron-DeepSpeed's do.")
-        return Export(files, settings=(LEARNING_RATE, TRAIN_STEPS), environment=environment, notes=notes)
+        return Export(
+            files,
+            settings=(TRAIN_STEPS, CHECKPOINT_STEPS, *OPTIMIZER_SETTINGS),
+            environment=environment,
+            trainer=PACKAGE,
+            requirements=[Requirement("torch", "torch")],
+            notes=notes,
+        )
     arguments, dtype = huggingface.training_arguments(case), huggingface.DTYPES[job.precision or "bf16"]
-    notes = list(huggingface.notes(case, DEEPSPEED.software))
+    notes = list(huggingface.notes(case))
     if layout.cp > 1:
         notes.append("Under Ulysses, Trainer's second pass over a data set is empty: give it enough for TRAIN_STEPS.")
     return Export(
         files | huggingface.files(case, DEEPSPEED.software, arguments, engine="deepspeed", dtype=dtype),
         settings=huggingface.settings(case),
         environment=environment,
+        trainer=PACKAGE,
+        requirements=[*huggingface.requirements(case, DEEPSPEED.software), Requirement("accelerate", "accelerate")],
+        differences=list(huggingface.differences(case, DEEPSPEED.software)),
         notes=notes,
     )
 
@@ -79,6 +99,8 @@ def _zero(case: Case) -> dict[str, Any]:
     zero: dict[str, Any] = {"stage": layout.zero}
     if layout.zero:
         zero |= {"overlap_comm": layout.overlap_grads and layout.pp == 1, "contiguous_gradients": True}
+    if layout.zero == 3:  # or save_model() leaves shards, and no weights that transformers can load
+        zero["stage3_gather_16bit_weights_on_model_save"] = True
     if layout.bucket_mib:
         element_bytes = gradient_bytes(case.job.precision, DEEPSPEED.software)
         zero["reduce_bucket_size"] = max(1, round(layout.bucket_mib * 2**20 / element_bytes))

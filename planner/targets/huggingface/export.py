@@ -8,7 +8,8 @@ from typing import Any
 from planner.files import to_json
 from planner.model.architecture import architecture_of
 from planner.plan.lossy import POWERSGD_RANK, POWERSGD_WARMUP_STEPS
-from planner.targets.launch.parts import LEARNING_RATE, OUTPUT_DIR, TRAIN_STEPS, UserSetting, attention_kernel, render
+from planner.targets.launch import parts
+from planner.targets.launch.parts import Requirement, UserSetting, attention_kernel, render
 from planner.targets.target import Case
 
 ARGUMENTS_FILE, PEFT_FILE = "training_arguments.json", "peft_config.json"
@@ -28,8 +29,14 @@ DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
 def settings(case: Case) -> tuple[UserSetting, ...]:
-    weights = UserSetting("MODEL", "The model to start from: its folder or its Hugging Face id", required=False)
-    return (*[weights] * bool(case.model.config), LEARNING_RATE, TRAIN_STEPS, OUTPUT_DIR)
+    repository, revision = parts.hub_id_of(case)
+    weights = (
+        UserSetting(
+            "MODEL", "The model to start from: its folder or Hugging Face id", required=False, planned=repository
+        ),
+        UserSetting("MODEL_REVISION", "Its branch, tag or commit", required=False, planned=revision),
+    )
+    return (*weights, *parts.RUN_SETTINGS) if case.model.config else parts.RUN_SETTINGS
 
 
 def training_arguments(case: Case) -> dict[str, Any]:
@@ -102,18 +109,35 @@ def files(case: Case, software: str, arguments: dict[str, Any], **values: object
     return written
 
 
-def notes(case: Case, software: str) -> Iterator[str]:
-    job, attention = case.job, attention_implementation(case, software) or ""
-    yield "Your script gets its Trainer from planned.trainer(); the top of planned.py shows how."
-    packages = {
-        "peft": job.adapter != "none",
-        "bitsandbytes": job.adapter == "qlora" or job.optimizer == "adamw-8bit",
-        "liger-kernel": case.layout.loss == "chunked",
-        "flash-attn": attention.startswith("flash_attention"),
+def requirements(case: Case, software: str) -> Iterator[Requirement]:
+    job = case.job
+    attention = attention_implementation(case, software)
+    needed = {
+        Requirement("torch", "torch"): True,
+        Requirement("transformers", "transformers", "4.56"): True,  # from_pretrained takes `dtype`
+        Requirement("peft", "peft"): job.adapter != "none",
+        Requirement("bitsandbytes", "bitsandbytes"): job.adapter == "qlora" or job.optimizer == "adamw-8bit",
+        Requirement("liger-kernel", "liger_kernel"): case.layout.loss == "chunked",
+        Requirement("flash-attn", "flash_attn"): attention == "flash_attention_2",
+        Requirement("flash-attn-3", "flash_attn_interface"): attention == "flash_attention_3",
     }
-    if needed := [name for name, used in packages.items() if used]:
-        yield f"Also install {', '.join(needed)}."
+    return filter(needed.get, needed)
+
+
+def differences(case: Case, software: str) -> Iterator[str]:
+    """Where the model that Trainer trains computes something else than the config's."""
+    if attention_implementation(case, software) == "sdpa" and any(each.softcap for each in case.model.attentions):
+        yield "PyTorch's attention kernel leaves out the soft cap on the scores. job.attention=unfused keeps it."
+
+
+def notes(case: Case) -> Iterator[str]:
+    job = case.job
+    yield "Your script gets its Trainer from planned.trainer(); the top of planned.py shows how."
+    if case.model.config:
+        yield "It starts from the weights that MODEL names, or from what your build_model gives planned.trainer()."
     if job.adapter != "none" and case.model.experts:
         yield "PEFT's all-linear leaves fused experts without adapters; name them in target_parameters to adapt them."
+    if case.model.experts and not (case.model.config or {}).get("output_router_logits"):
+        yield "Nothing balances the experts: transformers adds their auxiliary loss only under output_router_logits."
     if job.mean_document_len:
         yield "The plan prices attention within documents: pack your batches with DataCollatorWithFlattening."

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from importlib import import_module
 
+from planner.plan.document import Budget
 from planner.plan.layout import Assignment
-from planner.targets.launch import nccl_env, scripts
-from planner.targets.launch.parts import Beside, Export, Exporter, UserSetting
+from planner.targets.launch import nccl_env, preflight, scripts
+from planner.targets.launch.parts import CHECKPOINT_STEPS, TRAIN_STEPS, Beside, Export, Exporter, UserSetting
 from planner.targets.target import Case, Target
 
 SETTINGS_FILE, ENVIRONMENT_FILE, LAUNCH_FILE, SLURM_FILE = "settings.sh", "nccl.sh", "launch.sh", "slurm.sh"
@@ -17,6 +19,8 @@ SETTINGS_FILE, ENVIRONMENT_FILE, LAUNCH_FILE, SLURM_FILE = "settings.sh", "nccl.
 class LaunchFiles:
     files: dict[str, str]  # name → text
     settings: list[UserSetting]
+    requirements: list[str]
+    differences: list[str]  # where the model that the trainer builds is not the config's
     notes: list[str]
 
 
@@ -25,30 +29,81 @@ def exporter_of(target: Target) -> Exporter:
     return exporter
 
 
-def launch_files(target: Target, case: Case, assignment: Assignment, *, only_nccl: bool = False) -> LaunchFiles:
-    """Everything for a layout that the target has no objection to. `only_nccl` is for the user's own training code."""
-    export = exporter_of(target)(case, assignment)
+def launch_files(
+    target: Target,
+    case: Case,
+    assignment: Assignment,
+    *,
+    only_nccl: bool = False,
+    budget: Budget | None = None,
+    other_releases: Mapping[str, str | None] | None = None,
+) -> LaunchFiles:
+    """Everything for a layout that the target has no objection to. `only_nccl` is for the user's own training code.
+
+    `other_releases` has, for each version besides the job's, why it cannot run the plan, or None if it can.
+    """
+    export = _export_of(target, case, assignment)
     environment: dict[str, str | Beside | None] = {**nccl_env.environment(case), **export.environment}
     if target.name == "megatron" and not only_nccl and case.layout.in_network != "none":
         del environment["NCCL_COLLNET_ENABLE"]  # Megatron sets it for the one group that is to have it
-    communication = {name: value for name, value in environment.items() if name.startswith(("NCCL_", "CUDA_"))}
+    communication = {name: value for name, value in environment.items() if nccl_env.is_for_communication(name)}
+    version = target.release(case.job).version
+    title = f"{target.name} {version}"
     if only_nccl:
         export = Export()
-    others = {name: value for name, value in export.environment.items() if name not in communication}
-    others["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"  # the plan's headroom allows little fragmentation
-    if case.job.precision == "fp32":
-        others["TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"] = "1"
-    title = "your own training code" if only_nccl else f"{target.name} {target.release(case.job).version}"
+        title = "your own training code"
+    settings = _with_budget(scripts.settings_of(export), budget)
     files = {
         **export.files,
         **scripts.host_files(case.cluster),
         ENVIRONMENT_FILE: scripts.environment_script(communication),
-        SETTINGS_FILE: scripts.settings_script(export),
-        LAUNCH_FILE: scripts.launch_script(case, export, title, others),
+        SETTINGS_FILE: scripts.settings_script(settings),
+        LAUNCH_FILE: scripts.launch_script(case, export, title, checked_version=version if export.trainer else None),
         SLURM_FILE: scripts.slurm_script(case, export),
     }
-    notes = [*export.notes, *nccl_env.notes(case)]
+    if export.trainer:
+        releases: dict[str, Export | str] = {version: export}
+        for other, obstacle in (other_releases or {}).items():
+            if obstacle:
+                releases[other] = obstacle
+                continue
+            moved = replace(case, job=case.job.model_copy(update={"trainer_version": other}))
+            releases[other] = second = _with_own_names(_export_of(target, moved, assignment), other)
+            files |= second.files
+            files[f"launch-{other}.sh"] = scripts.launch_script(moved, second, f"{target.name} {other}")
+        files[preflight.FILE] = preflight.script(export.trainer, releases)
+    requirements = [f"{export.trainer.package}=={version}", *map(str, export.requirements)] if export.trainer else []
+    notes = [*export.notes, *nccl_env.notes(case), *_host_notes(case, files)]
+    return LaunchFiles(files, settings, requirements, list(export.differences), notes)
+
+
+def _export_of(target: Target, case: Case, assignment: Assignment) -> Export:
+    """The trainer's export, with the differences that hold for every trainer."""
+    export = exporter_of(target)(case, assignment)
+    stated = (case.model.config or {}).get("num_nextn_predict_layers")
+    if isinstance(stated, int) and stated > case.job.mtp_layers:
+        lack = (
+            f"It trains {case.job.mtp_layers} of the config's {stated} multi-token prediction layers (job.mtp_layers)."
+        )
+        return replace(export, differences=[*export.differences, lack])
+    return export
+
+
+def _with_own_names(export: Export, version: str) -> Export:
+    """The export with its Python modules renamed, so that they can lie beside those of the plan's own release."""
+    suffix = "_" + version.replace(".", "_")
+    modules = {name.removesuffix(".py") for name in export.files}
+    arguments = [[f"{word}{suffix}" if word in modules else word for word in line] for line in export.arguments]
+    files = {name.replace(".py", f"{suffix}.py"): text for name, text in export.files.items()}
+    return replace(export, files=files, arguments=arguments)
+
+
+def _with_budget(settings: list[UserSetting], budget: Budget | None) -> list[UserSetting]:
+    planned = {TRAIN_STEPS: str(budget.steps), CHECKPOINT_STEPS: str(budget.checkpoint_steps)} if budget else {}
+    return [replace(each, planned=planned.get(each, each.planned)) for each in settings]
+
+
+def _host_notes(case: Case, files: Mapping[str, str]) -> Iterator[str]:
     if case.cluster.groups and "hosts.txt" not in files:
         order = ", then ".join(f"{group.nodes} {group.name or 'nodes'}" for group in case.cluster.groups)
-        notes.append(f"Number the nodes in the plan's order: {order}. With --hosts, launch.sh does so itself.")
-    return LaunchFiles(files, scripts.settings_of(export), notes)
+        yield f"Number the nodes in the plan's order: {order}. With --hosts, launch.sh does so itself."

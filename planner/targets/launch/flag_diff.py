@@ -29,5 +29,5 @@ def switches(target: Target, case: Case, assignment: Assignment) -> dict[str, st
     return found | {
         name: shlex.quote(value)
         for name, value in variables.items()
-        if isinstance(value, str) and name.startswith(("NCCL_", "CUDA_"))
+        if isinstance(value, str) and nccl_env.is_for_communication(name)
     }

@@ -90,3 +90,18 @@ def _unfilled(launch: LaunchFiles, settings: str) -> dict[str, str]:
     except (ValueError, RecursionError):  # the user's own shell, which bash will judge
         return {}
     return {each.name: each.meaning for each in launch.settings if each.required and not script.value(each.name)}
+
+
+def stale_settings(folder: Path, launch: LaunchFiles) -> list[str]:
+    """Notes on where a settings.sh of an earlier export is not what this one would have written."""
+    try:
+        script = read_script(read_text(folder / SETTINGS_FILE))
+    except (ValueError, RecursionError):
+        return []
+    planned = [each for each in launch.settings if each.planned and script.value(each.name) != each.planned]
+    defaulted = [each for each in launch.settings if each.default and not script.value(each.name)]
+    notes = [f"The plan has {each.name}={each.planned}, unlike your {SETTINGS_FILE}." for each in planned]
+    if defaulted:
+        values = ", ".join(f"{each.name}={each.default}" for each in defaulted)
+        notes.append(f"Your {SETTINGS_FILE} lacks some values, so the launcher takes {values}.")
+    return notes

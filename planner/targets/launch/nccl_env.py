@@ -19,6 +19,10 @@ def _forced(case: Case) -> dict[str, str]:
     return {op: choice for op, choice in choices.items() if choice != "default"}
 
 
+def is_for_communication(variable: str) -> bool:
+    return variable.startswith(("NCCL_", "CUDA_", "UB_"))
+
+
 def objections(case: Case) -> list[str]:
     if case.layout.in_network != "none" and not case.cluster.in_network_groups:
         return ["The cluster's switches do not reduce (in_network_groups is 0). Use in_network=none."]
@@ -40,6 +44,10 @@ def environment(case: Case) -> dict[str, str | None]:
 def notes(case: Case) -> list[str]:
     forced = _forced(case)
     found = ["NCCL_ALGO names operations, which needs NCCL 2.24 or later."] if forced else []
+    if forced and case.cluster.fabric == "efa":
+        found.append(
+            "Any NCCL_ALGO switches the tuner of AWS's NCCL plugin off for every operation. That is not priced."
+        )
     return found + [
         f"Some groups cannot run {name}, so NCCL_ALGO allows ring for {op} too, and NCCL picks between the two."
         for op, name in forced.items()

@@ -17,8 +17,21 @@ class UserSetting:
 
     name: str
     meaning: str
-    default: str = ""
+    default: str = ""  # the launcher falls back on it, as under a settings.sh of an earlier export
     required: bool = True  # whether the launcher stops while it is empty
+    planned: str = ""  # the plan's own value, which a new settings.sh starts with
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """A Python package that the export needs. The launcher looks for it before it starts a rank."""
+
+    package: str  # by pip's name
+    module: str  # by which it is found if it was installed under another name
+    least: str = ""  # version
+
+    def __str__(self) -> str:
+        return f"{self.package}>={self.least}" if self.least else self.package
 
 
 @dataclass(frozen=True)
@@ -34,6 +47,15 @@ SCRIPT = UserSetting("TRAIN_SCRIPT", "The path of your training script")
 LEARNING_RATE = UserSetting("LEARNING_RATE", "The peak learning rate")
 TRAIN_STEPS = UserSetting("TRAIN_STEPS", "Optimizer steps in the whole run")
 OUTPUT_DIR = UserSetting("OUTPUT_DIR", "The folder for checkpoints and logs, which every node must see")
+CHECKPOINT_STEPS = UserSetting("CHECKPOINT_STEPS", "Optimizer steps between checkpoints", "1000", required=False)
+# The defaults are those of GPT-3's and Llama's pre-training.
+WARMUP = UserSetting("WARMUP_FRACTION", "The share of the steps in which the rate rises", "0.01", required=False)
+DECAY = UserSetting("LR_DECAY", "How it then falls to zero: cosine, linear or constant", "cosine", required=False)
+WEIGHT_DECAY = UserSetting("WEIGHT_DECAY", "The optimizer's weight decay", "0.1", required=False)
+BETA1 = UserSetting("ADAM_BETA1", "The decay of Adam's first moment", "0.9", required=False)
+BETA2 = UserSetting("ADAM_BETA2", "The decay of Adam's second moment", "0.95", required=False)
+OPTIMIZER_SETTINGS = (LEARNING_RATE, WARMUP, DECAY, WEIGHT_DECAY, BETA1, BETA2)
+RUN_SETTINGS = (TRAIN_STEPS, OUTPUT_DIR, CHECKPOINT_STEPS, *OPTIMIZER_SETTINGS)
 
 
 @dataclass(frozen=True)
@@ -45,10 +67,19 @@ class Export:
     arguments: Sequence[Sequence[Word]] = ()  # one line of the script each
     settings: Sequence[UserSetting] = ()  # those that the files read from the environment
     environment: Mapping[str, str | Beside | None] = field(default_factory=dict)  # None unsets a variable
+    trainer: Requirement | None = None  # the package whose version is the trainer's release
+    requirements: Sequence[Requirement] = ()  # the other packages
+    differences: Sequence[str] = ()  # where the model that the trainer builds is not the config's
     notes: Sequence[str] = ()  # what the user must still do or know
 
 
 Exporter = Callable[[Case, Assignment], Export]
+
+
+def hub_id_of(case: Case) -> tuple[str, str]:
+    """The model's id on the Hugging Face hub and its revision; empty where unknown."""
+    repository, _, revision = (case.model.hub_id or "").partition("@")
+    return repository, revision
 
 
 def attention_kernel(case: Case, software: str) -> AttentionKernel:

@@ -6,12 +6,13 @@ import csv
 import io
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from planner.cluster.hostlist import compress
 from planner.cluster.hosts import Seat, rank_map
 from planner.cluster.spec import Cluster
 from planner.cluster.topology import host_order
+from planner.targets.launch.nccl_env import is_for_communication
 from planner.targets.launch.parts import Beside, Export, UserSetting, Word, render
 from planner.targets.target import Case
 
@@ -20,6 +21,7 @@ SLURM_SETTINGS = (
     UserSetting("ACCOUNT", "For slurm.sh: the account to charge, if your cluster has accounts", required=False),
     UserSetting("PARTITION", "For slurm.sh: the partition, if not the default one", required=False),
     UserSetting("TIME_LIMIT", "For slurm.sh: the time limit, as 24:00:00", required=False),
+    UserSetting("SRUN_ARGUMENTS", "For slurm.sh: more for srun, such as --container-image=IMAGE", required=False),
 )
 
 
@@ -48,16 +50,21 @@ def settings_of(export: Export) -> list[UserSetting]:
     return list(dict.fromkeys(word for word in words if isinstance(word, UserSetting)))
 
 
-def settings_script(export: Export) -> str:
-    settings = [(each, shlex.quote(each.default)) for each in (*settings_of(export), *SLURM_SETTINGS)]
-    return render("launch/settings.sh.j2", settings=settings)
+def settings_script(settings: Sequence[UserSetting]) -> str:
+    values = [(each, shlex.quote(each.planned or each.default)) for each in (*settings, *SLURM_SETTINGS)]
+    return render("launch/settings.sh.j2", settings=values)
 
 
 def environment_script(environment: Mapping[str, str | Beside | None]) -> str:
     return render("launch/nccl.sh.j2", mark=MARK, lines=_assignments(environment))
 
 
-def launch_script(case: Case, export: Export, title: str, environment: Mapping[str, str | Beside | None]) -> str:
+def launch_script(case: Case, export: Export, title: str, *, checked_version: str | None = None) -> str:
+    """With `checked_version` it checks what is installed, and hands over to another release's script if need be."""
+    environment = {name: value for name, value in export.environment.items() if not is_for_communication(name)}
+    environment["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"  # the headroom allows little fragmentation
+    if case.job.precision == "fp32":
+        environment["TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"] = "1"
     return render(
         "launch/launch.sh.j2",
         mark=MARK,
@@ -68,6 +75,11 @@ def launch_script(case: Case, export: Export, title: str, environment: Mapping[s
         cluster=case.cluster,
         named=bool(host_order(case.cluster)),
         required=[setting.name for setting in settings_of(export) if setting.required],
+        defaulted=[setting for setting in settings_of(export) if setting.default],
+        checked_version=checked_version,
+        requirements=" ".join(map(str, export.requirements)),
+        differences=export.differences,
+        warnings=[shlex.quote(f"Warning: the model differs from its config. {each}") for each in export.differences],
         environment=_assignments(environment),
         program=" ".join(map(_word, export.program)),
         arguments=[" ".join(map(_word, line)) for line in export.arguments],

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from planner.model.architecture import architecture_of
 from planner.model.dimensions import Architecture
 from planner.plan.layout import DEFAULT_RANK_ORDER, Assignment
-from planner.targets.launch.parts import (
-    LEARNING_RATE,
-    OUTPUT_DIR,
-    SCRIPT,
-    TRAIN_STEPS,
-    Export,
-    UserSetting,
-    attention_kernel,
-    gradient_bytes,
+from planner.targets.launch import parts
+from planner.targets.launch.parts import Export, Requirement, UserSetting, attention_kernel, gradient_bytes
+from planner.targets.megatron.model_flags import Flag, model_differences, model_flags
+from planner.targets.megatron.releases import release_of
+from planner.targets.megatron.rules import (
+    MEGATRON,
+    cudnn_trains_latent_attention,
+    has_grouped_matmuls,
+    shares_one_queue,
 )
-from planner.targets.megatron.model_flags import Flag, model_flags, model_notes
-from planner.targets.megatron.rules import MEGATRON, has_grouped_matmuls, shares_one_queue
 from planner.targets.target import Case
 
 SHARDING = {2: "optim_grads", 3: "optim_grads_params"}
@@ -31,35 +30,46 @@ TOKENIZER = UserSetting("TOKENIZER", "A Hugging Face tokenizer: its folder or it
 def export(case: Case, assignment: Assignment) -> Export:
     shape, job = architecture_of(case.model), case.job
     assert shape and job.seq_len, "the target's rules admit only transformers with a config"
+    release = release_of(job)
+    tokenizer = replace(TOKENIZER, planned=parts.hub_id_of(case)[0])
     flags = [
-        *model_flags(case.model, shape, job.seq_len, case.layout.tp),
+        *model_flags(case.model, shape, job.seq_len, case.layout.tp, release),
         *_parallel_flags(case, assignment),
         *_sharding_flags(case),
         *_memory_flags(case, shape),
         *_kernel_flags(case, shape),
-        ("--tokenizer-type", "HuggingFaceTokenizer", "--tokenizer-model", TOKENIZER),
+        ("--tokenizer-type", "HuggingFaceTokenizer", "--tokenizer-model", tokenizer),
         ("--data-path", DATA_PATH, "--split", "990,10,0"),
-        ("--lr", LEARNING_RATE, "--train-iters", TRAIN_STEPS),
-        ("--save", OUTPUT_DIR, "--load", OUTPUT_DIR, "--save-interval", 1000),
+        ("--train-iters", parts.TRAIN_STEPS),
+        ("--lr", parts.LEARNING_RATE, "--lr-warmup-fraction", parts.WARMUP, "--lr-decay-style", parts.DECAY),
+        ("--weight-decay", parts.WEIGHT_DECAY, "--adam-beta1", parts.BETA1, "--adam-beta2", parts.BETA2),
+        ("--save", parts.OUTPUT_DIR, "--load", parts.OUTPUT_DIR, "--save-interval", parts.CHECKPOINT_STEPS),
         ("--eval-interval", 1000, "--eval-iters", 10, "--log-interval", 10, "--log-throughput"),
     ]
     script = {"decoder": "gpt", "encoder": "bert", "encoder-decoder": "t5"}[shape.kind]
     return Export(
-        program=(
-            UserSetting(
-                SCRIPT.name, f"The path of pretrain_{script}.py in Megatron-LM {MEGATRON.release(job).version}"
-            ),
-        ),
+        program=(replace(parts.SCRIPT, meaning=f"The path of pretrain_{script}.py in Megatron-LM {release.version}"),),
         arguments=[[word if isinstance(word, UserSetting) else str(word) for word in flag] for flag in flags],
-        environment={"CUDA_DEVICE_MAX_CONNECTIONS": _cuda_queues(case)},
-        notes=[*model_notes(case.model, shape), *_notes(case)],
+        environment=_environment(case),
+        trainer=Requirement("megatron-core", "megatron.core"),
+        requirements=list(_requirements(case, shape)),
+        differences=list(model_differences(case.model, shape, release)),
+        notes=list(_notes(case)),
     )
 
 
-def _cuda_queues(case: Case) -> str | None:
-    if shares_one_queue(case):
-        return "1"
-    return "32" if case.layout.overlap_experts else None
+def _environment(case: Case) -> dict[str, str | None]:
+    queues = "1" if shares_one_queue(case) else "32" if case.layout.overlap_experts else None
+    variables = {"CUDA_DEVICE_MAX_CONNECTIONS": queues}
+    if _overlaps_without_multicast(case):
+        variables["UB_SKIPMC"] = "1"
+    return variables
+
+
+def _overlaps_without_multicast(case: Case) -> bool:
+    """Whether Transformer Engine's overlap must be told to do without NVLink multicast, which came with Hopper."""
+    older = any(device.architecture not in ("hopper", "blackwell") for device in case.cluster.device_kinds)
+    return older and case.layout.overlap_tp
 
 
 def pipeline_layout(blocks: tuple[int, ...], mtp_layers: int) -> str:
@@ -135,35 +145,66 @@ def _memory_flags(case: Case, shape: Architecture) -> Iterator[Flag]:
         yield "--optimizer-cpu-offload", "--optimizer-offload-fraction", 1.0, "--use-precision-aware-optimizer"
     if layout.offload_layers:
         yield "--cpu-offloading-num-layers", layout.offload_layers
-    if layout.loss == "fused":
-        yield "--cross-entropy-loss-fusion", "--cross-entropy-fusion-impl", "te"
+    if layout.loss == "fused":  # not Transformer Engine's kernel, which Megatron withdrew for its numerics
+        yield "--cross-entropy-loss-fusion", "--cross-entropy-fusion-impl", "native"
+
+
+def _attention_backend(case: Case, shape: Architecture) -> str:
+    kernel = attention_kernel(case, MEGATRON.software)
+    if kernel == "unfused" or case.job.precision == "fp32":
+        return "unfused"
+    if shape.latent:
+        return "fused" if cudnn_trains_latent_attention(case.cluster) else "flash"
+    needs_cudnn = shape.sinks or shape.kind != "decoder"  # FlashAttention has no sinks or added bias
+    return "fused" if kernel == "cudnn" or needs_cudnn else "flash"
 
 
 def _kernel_flags(case: Case, shape: Architecture) -> Iterator[Flag]:
-    precision, kernel = case.job.precision, attention_kernel(case, MEGATRON.software)
+    precision = case.job.precision
     if precision != "fp32":
         yield ("--fp16" if precision == "fp16" else "--bf16",)
     if precision == "fp8":  # delayed scaling, the default, excludes selective recomputation
         yield "--fp8-format", "hybrid", "--fp8-recipe", "tensorwise"
-    backend = {"unfused": "unfused", "cudnn": "fused"}.get(kernel, "flash")
-    if precision == "fp32":
-        backend = "unfused"
-    elif backend == "flash" and (shape.latent or shape.sinks or shape.kind != "decoder"):
-        backend = "fused"  # FlashAttention has no sinks, added bias, or values narrower than the keys
-    yield "--transformer-impl", "transformer_engine", "--attention-backend", backend
+    yield "--transformer-impl", "transformer_engine", "--attention-backend", _attention_backend(case, shape)
     if shape.kind == "decoder":
         yield ("--no-create-attention-mask-in-dataloader",)
     if shape.experts:
         yield ("--moe-grouped-gemm",) * has_grouped_matmuls(case.cluster) + ("--moe-permute-fusion",)
 
 
+def _requirements(case: Case, shape: Architecture) -> Iterator[Requirement]:
+    flash = _attention_backend(case, shape) == "flash"
+    engine = release_of(case.job).engine_for_latent_flash if flash and shape.latent else ""
+    yield Requirement("torch", "torch", "2.6")
+    yield Requirement("transformer-engine", "transformer_engine", engine or "2.1")  # for the fused permutation
+    yield Requirement("transformers", "transformers")  # the tokenizer
+    if case.layout.zero < 2:  # the head adds its gradient with a CUDA extension of Apex
+        yield Requirement("apex", "fused_weight_gradient_mlp_cuda")
+    if flash and case.job.attention == "flash3":
+        yield Requirement("flash-attn-3", "flash_attn_3")
+    elif flash:
+        yield Requirement("flash-attn", "flash_attn")
+    if case.layout.dispatcher == "deepep":
+        yield Requirement("deep-ep", "deep_ep")
+    if case.job.optimizer == "muon":
+        yield Requirement("emerging-optimizers", "emerging_optimizers")
+
+
 def _notes(case: Case) -> Iterator[str]:
+    yield (
+        "It starts from random weights, unless OUTPUT_DIR holds a checkpoint or you pass launch.sh "
+        "--pretrained-checkpoint with one in Megatron's format."
+    )
+    if case.cluster.device.architecture.startswith("cdna"):
+        yield "NVIDIA's Transformer Engine does not run on AMD devices. Use AMD's ROCm builds of it and of Megatron-LM."
+    else:
+        yield f"Transformer Engine, Apex and flash-attn come with {release_of(case.job).container}."
+    if _overlaps_without_multicast(case):
+        yield "Before Hopper, overlap_tp uses a slower path (UB_SKIPMC=1), so it may gain less than predicted."
+    if case.layout.loss == "fused" and case.job.precision in ("fp32", "fp16"):
+        yield "Megatron's fused loss rounds the logits' gradient to bf16. To avoid that, plan with --fix loss=plain."
     if case.job.mean_document_len:
         yield (
             "The plan prices attention within documents. pretrain_gpt.py attends over the whole sequence unless its "
             "data loader passes the documents' boundaries, as it does under --sft."
         )
-    if case.layout.dispatcher == "deepep":
-        yield "The deep_ep package must be installed."
-    if case.job.optimizer == "muon":
-        yield "The emerging-optimizers package must be installed."

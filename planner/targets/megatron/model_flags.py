@@ -7,13 +7,16 @@ from itertools import groupby
 
 from planner.model.dimensions import Architecture, Experts
 from planner.model.graph import Model
-from planner.model.keys import Keys
-from planner.targets.moe_routing import routing_of
-from planner.targets.shared_rules import rope_scaling
+from planner.targets.megatron.releases import MegatronRelease
+from planner.targets.moe_routing import group_differences, routing_of
+from planner.targets.rope import RopeScaling, left_out, rope_scaling_of
 
 Flag = tuple[object, ...]  # a flag and its values
 VOCABULARY_MULTIPLE = 128
-LLAMA3_FACTOR = 8  # pretrain_gpt.py does not pass --rope-scaling-factor on to the model
+# What Megatron takes where it has no flag, by the names of RopeScaling.
+FIXED_LLAMA3 = {"low_freq_factor": 1, "high_freq_factor": 4, "original_positions": 8192}
+FIXED_LATENT_YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
+FIXED_BEFORE_0_21 = {"llama3": {"factor": 8}, "yarn": {"original_positions": 4096}}
 
 
 def _pattern(values: Iterable[object]) -> str:
@@ -24,7 +27,7 @@ def _pattern(values: Iterable[object]) -> str:
     return "(" + "+".join(f"[{bit}]*{len(list(run))}" for bit, run in groupby(bits)) + ")"
 
 
-def model_flags(model: Model, shape: Architecture, seq_len: int, tp: int) -> Iterator[Flag]:
+def model_flags(model: Model, shape: Architecture, seq_len: int, tp: int, release: MegatronRelease) -> Iterator[Flag]:
     if shape.kind == "encoder-decoder":
         yield "--encoder-num-layers", shape.layers, "--decoder-num-layers", shape.decoder_layers
         yield "--encoder-seq-length", seq_len, "--decoder-seq-length", seq_len
@@ -42,7 +45,13 @@ def model_flags(model: Model, shape: Architecture, seq_len: int, tp: int) -> Ite
     yield "--normalization", "RMSNorm" if shape.norm == "rms_norm" else "LayerNorm", "--norm-epsilon", shape.norm_eps
     yield "--attention-dropout", shape.attention_dropout, "--hidden-dropout", shape.residual_dropout
     if shape.family == "gpt_oss":
-        yield "--quick-geglu", "--glu-linear-offset", 1.0, "--activation-func-clamp-value", 7.0
+        yield (
+            "--quick-geglu",
+            "--glu-linear-offset",
+            1.0,
+            "--activation-func-clamp-value",
+            routing_of(model).swiglu_limit,
+        )
     elif shape.gated:
         yield ("--swiglu",)
     if not shape.out_bias:
@@ -52,7 +61,7 @@ def model_flags(model: Model, shape: Architecture, seq_len: int, tp: int) -> Ite
     if shape.family == "bert" and shape.head != "pretraining":
         yield ("--bert-no-binary-head",)
     yield from _attention_flags(shape, seq_len)
-    yield from _position_flags(model, shape)
+    yield from _position_flags(shape, _exported_scaling(model, shape, release), release)
     if shape.experts:
         yield from _expert_flags(model, shape.experts)
 
@@ -78,22 +87,49 @@ def _attention_flags(shape: Architecture, seq_len: int) -> Iterator[Flag]:
             yield "--window-attn-skip-freq", _pattern(shape.windows)
 
 
-def _position_flags(model: Model, shape: Architecture) -> Iterator[Flag]:
+def _exported_scaling(model: Model, shape: Architecture, release: MegatronRelease) -> RopeScaling | None:
+    """The model's rope scaling, if the release has its kind."""
+    scaling = rope_scaling_of(model)
+    if scaling is None:
+        return None
+    if shape.latent:
+        return scaling if scaling.kind == "yarn" else None
+    has_kind = {"llama3": True, "yarn": release.scales_rope_as_told, "linear": float(scaling.factor).is_integer()}
+    return scaling if has_kind.get(scaling.kind) else None
+
+
+def _position_flags(shape: Architecture, scaling: RopeScaling | None, release: MegatronRelease) -> Iterator[Flag]:
     if shape.position != "rope":
         yield "--position-embedding-type", "relative" if shape.position == "relative" else "learned_absolute"
         return
-    yield "--position-embedding-type", "rope", "--rotary-base", round(shape.rope_theta)
+    plain_yarn = scaling and scaling.kind == "yarn" and not shape.latent
+    yield "--position-embedding-type", "yarn" if plain_yarn else "rope", "--rotary-base", round(shape.rope_theta)
     if shape.rotary_fraction != 1:
         yield "--rotary-percent", shape.rotary_fraction
-    scaling = rope_scaling(model)
-    keys = Keys(scaling, f"{model.name}, rope_scaling")
-    if shape.latent and scaling.get("type") == "yarn":
-        yield "--rope-type", "yarn", "--rotary-scaling-factor", keys.number("factor", 1)
-        yield "--mscale", keys.number("mscale", 1), "--mscale-all-dim", keys.number("mscale_all_dim", 0)
+    if scaling is None:
+        if shape.latent:
+            yield "--rope-type", "rope", "--no-rope-fusion"
+    elif scaling.kind == "llama3":
+        yield "--use-rope-scaling", "--rope-scaling-factor", scaling.factor
+    elif scaling.kind == "linear":
+        yield "--rotary-seq-len-interpolation-factor", round(scaling.factor)
     elif shape.latent:
-        yield "--rope-type", "rope", "--no-rope-fusion"
-    elif scaling.get("type") == "llama3":
-        yield "--use-rope-scaling", "--rope-scaling-factor", keys.number("factor", LLAMA3_FACTOR)
+        yield "--rope-type", "yarn", "--rotary-scaling-factor", scaling.factor
+        yield "--mscale", _yarn_mscale(scaling, scaling.mscale_all_dim), "--mscale-all-dim", scaling.mscale_all_dim
+        if release.scales_rope_as_told:
+            yield "--original-max-position-embeddings", scaling.original_positions
+    else:
+        yield "--rotary-scaling-factor", scaling.factor, "--mscale", _yarn_mscale(scaling, 0), "--mscale-all-dim", 0
+        yield "--yarn-original-max-position-embeddings", scaling.original_positions
+        yield "--yarn-beta-fast", scaling.beta_fast, "--yarn-beta-slow", scaling.beta_slow
+        if not scaling.truncate:
+            yield ("--no-yarn-correction-range-round-to-int",)
+
+
+def _yarn_mscale(scaling: RopeScaling, mscale_all_dim: float) -> float:
+    """The --mscale at which Megatron's factor, gain(mscale) / gain(mscale_all_dim), is the config's."""
+    gain = scaling.attention_factor * scaling.yarn_gain(mscale_all_dim)
+    return round((gain - 1) / (scaling.yarn_gain() - 1), 9) if scaling.factor > 1 else 1.0
 
 
 def _expert_flags(model: Model, experts: Experts) -> Iterator[Flag]:
@@ -106,7 +142,7 @@ def _expert_flags(model: Model, experts: Experts) -> Iterator[Flag]:
         if experts.shared_gate:
             yield ("--moe-shared-expert-gate",)
     yield "--moe-router-score-function", routing.score, "--moe-router-dtype", "fp32"
-    if routing.score == "sigmoid":
+    if routing.selection_bias:
         yield ("--moe-router-enable-expert-bias",)
     elif not routing.normalised or experts.top_k == 1:
         yield ("--moe-router-pre-softmax",)
@@ -114,18 +150,27 @@ def _expert_flags(model: Model, experts: Experts) -> Iterator[Flag]:
         yield "--moe-router-topk-scaling-factor", routing.scale
     if routing.groups > 1:
         yield "--moe-router-num-groups", routing.groups, "--moe-router-group-topk", routing.top_groups
-    yield "--moe-router-load-balancing-type", "aux_loss", "--moe-aux-loss-coeff", routing.balance_loss
+    balancing = "seq_aux_loss" if routing.balances_each_sequence else "aux_loss"
+    yield "--moe-router-load-balancing-type", balancing, "--moe-aux-loss-coeff", routing.balance_loss
 
 
-def model_notes(model: Model, shape: Architecture) -> Iterator[str]:
-    """Where the model that Megatron builds computes something else, at the same cost."""
-    scaling = rope_scaling(model)
-    if scaling.get("type") == "llama3" and scaling.get("factor") != LLAMA3_FACTOR:
-        yield f"pretrain_gpt.py scales rope by {LLAMA3_FACTOR} whatever the flag says: pass the factor to GPTModel."
-    elif scaling and scaling["type"] != ("yarn" if shape.latent else "llama3"):
-        yield f"Megatron has no flag for this model's {scaling['type']} rope scaling, so it is left out."
+def model_differences(model: Model, shape: Architecture, release: MegatronRelease) -> Iterator[str]:
+    """Where the model that Megatron builds computes something else than the config's, at the same cost."""
+    if scaling := _exported_scaling(model, shape, release):
+        fixed: dict[str, float] = {}
+        if scaling.kind == "llama3" or shape.latent:
+            fixed |= FIXED_LATENT_YARN if shape.latent else FIXED_LLAMA3
+        if not release.scales_rope_as_told:
+            fixed |= FIXED_BEFORE_0_21.get(scaling.kind, {})
+        for name, value in fixed.items():
+            if getattr(scaling, name) != value:
+                yield f"Its rope scaling has {name}={value}, and not {getattr(scaling, name)}."
+    elif stated := rope_scaling_of(model):
+        yield left_out(stated)
+    if shape.experts:
+        routing = routing_of(model)
+        yield from group_differences(routing, shape.experts.top_k // routing.top_groups)
+        if shape.experts.top_k == 1 and routing.normalised and routing.score == "softmax":
+            yield "The one chosen expert is weighted by its probability, and not by 1."
     if shape.kind != "decoder":
-        yield (
-            f"Megatron's {shape.family.upper()} has the same sizes as {model.name}, but its own activation and norm "
-            "placement. It suits pre-training, and cannot load this model's Hugging Face weights."
-        )
+        yield f"Megatron's {shape.family.upper()} has its own activation and norms, and cannot load these weights."

@@ -8,7 +8,8 @@ from planner.model.graph import Model
 from planner.plan.job import Job
 from planner.plan.layout import DEFAULT_RANK_ORDER
 from planner.targets import lossy_rules, shared_rules
-from planner.targets.target import Case, Release, Target, reads
+from planner.targets.megatron.releases import RELEASES, release_of
+from planner.targets.target import Case, Target, reads
 
 DECODERS = (
     "deepseek_v2", "deepseek_v3", "gpt2", "gpt_oss", "llama", "mistral", "mixtral", "phi3", "qwen2", "qwen2_moe",
@@ -16,6 +17,7 @@ DECODERS = (
 )  # fmt: skip
 FAMILIES = (*DECODERS, "bert", "t5")
 GELUS = ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
+DEEPEP_RANKS = (2, 4, 8, 16, 32, 64, 128, 144, 160)  # those that DeepEP 1.2.1 has both kernels and settings for
 
 
 def shares_one_queue(case: Case) -> bool:
@@ -26,6 +28,26 @@ def shares_one_queue(case: Case) -> bool:
 
 def has_grouped_matmuls(cluster: Cluster) -> bool:
     return all(device.architecture not in ("volta", "turing") for device in cluster.device_kinds)
+
+
+def cudnn_trains_latent_attention(cluster: Cluster) -> bool:
+    """It does on Hopper, and on the data centre's Blackwell, which unlike the workstation's has NVLink."""
+    return all(
+        device.architecture == "hopper" or (device.architecture == "blackwell" and device.scale_up_gb_s)
+        for device in cluster.device_kinds
+    )
+
+
+def _latent_attention_has_a_kernel(model: Model, cluster: Cluster, job: Job) -> str | None:
+    is_unfused = job.attention == "unfused" or job.precision == "fp32" or not cluster.device.bf16
+    if is_unfused or all(each.value_dim == each.head_dim for each in model.attentions):
+        return None
+    if cudnn_trains_latent_attention(cluster) or (release := release_of(job)).engine_for_latent_flash:
+        return None
+    return (
+        f"Megatron {release.version} has no fused kernel for latent attention on {cluster.device.name}. "
+        f"Use job.trainer_version={RELEASES[0].version}, or job.attention=unfused."
+    )
 
 
 def _has_the_architecture(model: Model, cluster: Cluster, job: Job) -> str | None:
@@ -131,9 +153,9 @@ def _experts_need_sequence_parallel(case: Case) -> str | None:
 def _sharding_suits_the_optimizer(case: Case) -> str | None:
     layout, optimizer = case.layout, case.job.optimizer
     if optimizer != "adamw" and layout.zero:
-        return f"Megatron shards only Adam's state, not that of {optimizer}. Use zero=0."
-    if optimizer == "muon" and layout.overlap_grads:
-        return "Megatron's Muon cannot overlap the gradient reduction. Use overlap_grads=false."
+        return f"planner exports Megatron's sharding for Adam's state only, not for that of {optimizer}. Use zero=0."
+    if optimizer == "muon" and layout.overlap_grads and not release_of(case.job).muon_overlaps:
+        return "This release's Muon cannot overlap the gradient reduction. Use overlap_grads=false."
     if layout.offload == "optimizer" and layout.zero != 1:
         return "Megatron offloads only the distributed optimizer. Use zero=1, or offload=none."
     return None
@@ -215,6 +237,22 @@ def _activation_offload_stands_alone(case: Case) -> str | None:
     return None
 
 
+@reads("overlap_tp")
+def _tp_overlap_has_16_bit_buffers(case: Case) -> str | None:
+    if case.job.precision == "fp32" and case.layout.overlap_tp:
+        return "Megatron's overlap_tp has only 16-bit buffers, and fails at fp32. Use overlap_tp=false."
+    return None
+
+
+@reads("ep", "etp", "dispatcher")
+def _deepep_has_kernels_for_the_group(case: Case) -> str | None:
+    layout = case.layout
+    if layout.dispatcher == "deepep" and (ranks := layout.ep * layout.etp) not in DEEPEP_RANKS:
+        sizes = shared_rules.either(DEEPEP_RANKS)
+        return f"DeepEP has kernels for {sizes} ranks, and ep × etp is {ranks}. Use dispatcher=all-to-all."
+    return None
+
+
 @reads("recompute", "recompute_layers", "offload")
 def _one_kind_of_recomputation(case: Case) -> str | None:
     if case.layout.recompute_layers and case.layout.recompute == "selective":
@@ -246,7 +284,7 @@ def _buckets_need_overlap(case: Case) -> str | None:
 
 MEGATRON = Target(
     name="megatron",
-    releases=(Release("0.21.0"), Release("0.16.1")),
+    releases=RELEASES,
     software="megatron",
     needs_code=lambda layout: False,
     offers={
@@ -276,6 +314,7 @@ MEGATRON = Target(
         shared_rules.job_takes("Megatron", "frozen_layers", 0),
         shared_rules.job_takes("Megatron", "compile", False),
         _job_suits_its_optimizer_and_model,
+        _latent_attention_has_a_kernel,
     ),
     rules=(
         shared_rules.tp_divides_heads,
@@ -295,10 +334,12 @@ MEGATRON = Target(
         _experts_need_sequence_parallel,
         shared_rules.sequence_parallel_divides_the_sequence,
         shared_rules.tp_overlap_needs_sequence_parallel,
+        _tp_overlap_has_16_bit_buffers,
         shared_rules.interleaving_takes_whole_groups,
         _rank_order_suits_the_experts,
         _expert_overlap_has_a_partner,
         shared_rules.deepep_needs_its_hardware,
+        _deepep_has_kernels_for_the_group,
         _activation_offload_stands_alone,
         _one_kind_of_recomputation,
         _sharp_has_its_group,

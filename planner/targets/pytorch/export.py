@@ -5,31 +5,47 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from planner.plan.layout import Assignment
-from planner.targets.launch.parts import LEARNING_RATE, OUTPUT_DIR, TRAIN_STEPS, Beside, Export, UserSetting, render
+from planner.targets.launch.parts import RUN_SETTINGS, Beside, Export, Requirement, UserSetting, hub_id_of, render
 from planner.targets.target import Case
 
 SCRIPT_FILE = "train.py"
-WEIGHTS = UserSetting(
-    "MODEL", "The weights to start from: a folder or a Hugging Face id; random if empty", required=False
-)
 
 
 def export(case: Case, assignment: Assignment) -> Export:
     """The script reads the layout from plan.json, which the export's folder also gets."""
+    job = case.job
     has_config = bool(case.model.config) and not case.model.factory
+    needed = {
+        Requirement("planner", "planner"): True,
+        Requirement("transformers", "transformers"): has_config,
+        Requirement("peft", "peft"): job.adapter != "none",
+        Requirement("torchao", "torchao"): job.optimizer == "adamw-8bit",
+    }
     return Export(
-        files={SCRIPT_FILE: render("pytorch/train.py.j2", job=case.job, layout=case.layout, has_config=has_config)},
+        files={SCRIPT_FILE: render("pytorch/train.py.j2", job=job, layout=case.layout, has_config=has_config)},
         program=(Beside(SCRIPT_FILE),),
-        settings=(*[WEIGHTS] * has_config, LEARNING_RATE, TRAIN_STEPS, OUTPUT_DIR),
+        settings=(*_weights(case), *RUN_SETTINGS) if has_config else RUN_SETTINGS,
         environment={"CUDA_DEVICE_MAX_CONNECTIONS": None},
-        notes=list(_notes(case)),
+        trainer=Requirement("torch", "torch"),
+        requirements=list(filter(needed.get, needed)),
+        notes=list(_notes(case, has_config=has_config)),
     )
 
 
-def _notes(case: Case) -> Iterator[str]:
-    job = case.job
-    yield f"{SCRIPT_FILE} trains on random data until you change its batches(). A second export replaces the file."
-    packages = {"planner's torch extra": True, "peft": job.adapter != "none", "torchao": job.optimizer == "adamw-8bit"}
-    yield f"Every node needs {', '.join(name for name, used in packages.items() if used)}."
-    if job.mean_document_len:
+def _weights(case: Case) -> tuple[UserSetting, ...]:
+    """Only a job that leaves some weights as they are starts from the hub's."""
+    repository, revision = hub_id_of(case)
+    is_tuned = case.job.adapter != "none" or case.job.frozen_layers
+    meaning = f"The weights to start from: a folder, or {repository or 'a Hugging Face id'}; random if empty"
+    return (
+        UserSetting("MODEL", meaning, required=False, planned=repository if is_tuned else ""),
+        UserSetting("MODEL_REVISION", "Their branch, tag or commit", required=False, planned=revision),
+    )
+
+
+def _notes(case: Case, *, has_config: bool) -> Iterator[str]:
+    yield f"{SCRIPT_FILE} trains on random data until you change its batches()."
+    if has_config:
+        yield "It starts from random weights while MODEL is empty."
+    if case.job.mean_document_len:
         yield "The plan prices attention within documents: pass position_ids that restart with each document."

@@ -3,96 +3,140 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import accumulate
+from math import isclose
 from typing import Any
 
 from planner.model.architecture import architecture_of
 from planner.model.dimensions import Architecture
-from planner.model.keys import Keys
 from planner.plan.layout import Assignment
-from planner.targets.launch.parts import LEARNING_RATE, OUTPUT_DIR, TRAIN_STEPS, Export, UserSetting, render
-from planner.targets.moe_routing import routing_of
-from planner.targets.shared_rules import rope_scaling
+from planner.targets.launch import parts
+from planner.targets.launch.parts import Export, Requirement, UserSetting, render
+from planner.targets.moe_routing import group_differences, routing_of
+from planner.targets.rope import RopeScaling, left_out, rope_scaling_of
 from planner.targets.target import Case
-from planner.targets.torchtitan.rules import PACKAGES, TORCHTITAN
+from planner.targets.torchtitan.releases import release_of
+from planner.targets.torchtitan.rules import LOSS_CHUNKS, PACKAGES
 
 SCHEDULES = {"gpipe": "GPipe", "1f1b": "1F1B", "interleaved": "Interleaved1F1B", "zero-bubble": "InterleavedZeroBubble"}
-ASSETS = UserSetting("HF_ASSETS", "The folder with the model's Hugging Face tokenizer, and its weights if fine-tuning")
 DATASET = UserSetting("DATASET", "A data set that torchtitan knows, such as c4")
 DATA_PATH = UserSetting("DATA_PATH", "Where that data set lies, if not on the Hub", required=False)
+LOAD_WEIGHTS = UserSetting(
+    "LOAD_WEIGHTS", "yes starts from the weights in HF_ASSETS, no from random ones", required=False
+)
+# torchtitan's varlen attention activates these on their devices, and has nothing to fall back on.
+FLASH_ATTENTION = {
+    "hopper": Requirement("flash-attn-3", "flash_attn_interface"),
+    "blackwell": Requirement("flash-attn-4", "flash_attn.cute"),
+}
 
 
 def export(case: Case, assignment: Assignment) -> Export:
     shape, layout, job = architecture_of(case.model), case.layout, case.job
     assert shape and job.global_batch, "the target's rules admit only transformers with a config"
-    package = PACKAGES[shape.family]
+    release = release_of(job)
+    scaling = _exported_scaling(case, shape)
     recipe = render(
-        "torchtitan/recipe.py.j2",
-        version=TORCHTITAN.release(job).version,
-        package=package,
+        release.template,
+        version=release.version,
+        package=PACKAGES[shape.family],
         shape=shape,
         job=job,
         layout=layout,
-        rope=_rope(case, shape),
-        mscale=Keys(rope_scaling(case.model), case.model.name).number("mscale", 1),
+        rope=_rope(shape, scaling),
+        mscale=scaling.mscale_all_dim if scaling else 0,
         routing=routing_of(case.model),
-        # Only FlexAttention has context parallelism, and values narrower than the keys.
-        attention="flex" if layout.cp > 1 or shape.latent or job.precision == "fp32" else "varlen",
-        dispatcher="deepep" if layout.dispatcher == "deepep" else "standard",
-        # Under pp the local batch is all that one run of the schedule takes; otherwise it is one micro-batch.
-        local_batch=job.global_batch // layout.dp if layout.pp > 1 else layout.micro_batch,
+        attention=_attention_backend(case, shape),
+        micro_batches=layout.micro_batches(job.global_batch),
+        loss_chunks=LOSS_CHUNKS,
         reshard="never" if layout.zero < 3 else "default" if layout.pp > 1 else "always",
         schedule=SCHEDULES[layout.schedule],
         bounds=list(accumulate(assignment.blocks, initial=0)),
     )
+    owner = parts.hub_id_of(case)[0] or "the model"
+    assets = UserSetting("HF_ASSETS", f"The folder with the Hugging Face tokenizer of {owner}, and any weights to load")
+    weights = replace(LOAD_WEIGHTS, default="no" if job.adapter == "none" else "yes")
     return Export(
         files={"planned.py": recipe},
         program=("-m", "torchtitan.train"),
-        arguments=[
-            ("--module", "planned", "--config", "recipe"),
-            ("--hf_assets_path", ASSETS),
-            ("--dataloader.dataset", DATASET),
-            ("--training.steps", TRAIN_STEPS),
-            ("--dump_folder", OUTPUT_DIR),
-        ],
-        settings=(LEARNING_RATE, DATA_PATH),
+        arguments=[("--module", "planned", "--config", "recipe")],
+        settings=(assets, weights, DATASET, DATA_PATH, *parts.RUN_SETTINGS),
         environment={"CUDA_DEVICE_MAX_CONNECTIONS": None},
+        trainer=Requirement("torchtitan", "torchtitan"),
+        requirements=list(_requirements(case, shape)),
+        differences=list(_differences(case, shape)),
         notes=list(_notes(case)),
     )
 
 
-def _rope(case: Case, shape: Architecture) -> dict[str, Any]:
-    scaling = rope_scaling(case.model)
-    keys = Keys(scaling, f"{case.model.name}, rope_scaling")
-    rope: dict[str, Any] = {
-        "dim": shape.latent.rope_dim if shape.latent else shape.head_dim,
-        "max_seq_len": max(shape.max_positions, case.job.seq_len or 0),
-        "theta": shape.rope_theta,
-    }
-    if scaling.get("type") == "llama3":
+def _attention_backend(case: Case, shape: Architecture) -> str:
+    """Only FlexAttention has context parallelism, fp32, and values narrower than the keys.
+
+    It also stands in for FlashAttention-2, a kernel of its generation, where varlen would take a later one.
+    """
+    replaces_flash2 = case.job.attention == "flash2" and case.cluster.device.architecture in FLASH_ATTENTION
+    return "flex" if case.layout.cp > 1 or shape.latent or case.job.precision == "fp32" or replaces_flash2 else "varlen"
+
+
+def _exported_scaling(case: Case, shape: Architecture) -> RopeScaling | None:
+    """The model's rope scaling, if its package has that kind."""
+    scaling = rope_scaling_of(case.model)
+    kinds = ("yarn", "llama3") if PACKAGES[shape.family] in ("llama3", "deepseek_v3") else ("yarn",)
+    return scaling if scaling and scaling.kind in kinds else None
+
+
+def _rope(shape: Architecture, scaling: RopeScaling | None) -> dict[str, Any]:
+    rope: dict[str, Any] = {"dim": shape.latent.rope_dim if shape.latent else shape.head_dim, "theta": shape.rope_theta}
+    if scaling and scaling.kind == "llama3":
         rope |= {
             "scaling": "llama",
-            "scaling_factor": keys.number("factor", 8),
-            "low_freq_factor": keys.number("low_freq_factor", 1),
-            "high_freq_factor": keys.number("high_freq_factor", 4),
-            "original_max_position_embeddings": keys.count("original_max_position_embeddings", 8192),
+            "scaling_factor": scaling.factor,
+            "low_freq_factor": scaling.low_freq_factor,
+            "high_freq_factor": scaling.high_freq_factor,
+            "original_max_position_embeddings": scaling.original_positions,
         }
-    elif scaling.get("type") == "yarn":
+    elif scaling:
         rope |= {
             "scaling": "yarn",
-            "rope_factor": keys.number("factor", 1),
-            "beta_fast": keys.number("beta_fast", 32),
-            "beta_slow": keys.number("beta_slow", 1),
-            "original_seq_len": keys.count("original_max_position_embeddings", 4096),
-            "truncate": keys.flag("truncate", True),
+            "rope_factor": scaling.factor,
+            "beta_fast": scaling.beta_fast,
+            "beta_slow": scaling.beta_slow,
+            "original_seq_len": scaling.original_positions,
+            "truncate": scaling.truncate,
         }
     return rope
 
 
-def _notes(case: Case) -> Iterator[str]:
-    if (kind := rope_scaling(case.model).get("type", "yarn")) not in ("llama3", "yarn"):
-        yield f"torchtitan has no {kind} rope scaling, so it is left out."
+def _requirements(case: Case, shape: Architecture) -> Iterator[Requirement]:
+    yield Requirement("torch", "torch", release_of(case.job).least_torch)
+    if _attention_backend(case, shape) == "varlen" and case.cluster.device.architecture in FLASH_ATTENTION:
+        yield FLASH_ATTENTION[case.cluster.device.architecture]
     if case.job.precision == "fp8":
-        yield "The torchao package must be installed."
+        yield Requirement("torchao", "torchao")
     if case.layout.dispatcher == "deepep":
-        yield "The deep_ep package must be installed."
+        yield Requirement("deep-ep", "deep_ep", "2.0")
+
+
+def _differences(case: Case, shape: Architecture) -> Iterator[str]:
+    """Where the model that torchtitan builds computes something else than the config's, at the same cost."""
+    scaling = _exported_scaling(case, shape)
+    if scaling and scaling.kind == "yarn":
+        factor = scaling.yarn_gain() if shape.family == "gpt_oss" else 1
+        if not isclose(factor, scaling.attention_factor):
+            yield f"Its yarn multiplies queries and keys by {factor:.4g}, and not by {scaling.attention_factor:.4g}."
+    elif not scaling and (stated := rope_scaling_of(case.model)):
+        yield left_out(stated)
+    if not shape.experts:
+        return
+    yield from group_differences(routing_of(case.model), summed=2)
+    if not release_of(case.job).has_balance_loss:
+        yield "Its experts are balanced by a selection bias alone, without the config's auxiliary loss."
+
+
+def _notes(case: Case) -> Iterator[str]:
+    job = case.job
+    if job.adapter == "none":
+        yield "It starts from random weights, unless OUTPUT_DIR holds a checkpoint or you set LOAD_WEIGHTS=yes."
+    if job.compile and not (release := release_of(job)).compiles_blocks:
+        yield f"torchtitan {release.version} compiles rope, the activation and the loss, whatever job.compile says."

@@ -8,7 +8,10 @@ from planner.model.dimensions import Architecture
 from planner.model.graph import Model
 from planner.plan.job import Job
 from planner.targets import lossy_rules, shared_rules
-from planner.targets.target import Case, Release, Target, reads
+from planner.targets.target import Case, Target, reads
+from planner.targets.torchtitan.releases import RELEASES, release_of
+
+LOSS_CHUNKS = 8
 
 # A Hugging Face model type, and the package in `torchtitan.models` that can build it.
 PACKAGES = {
@@ -79,6 +82,8 @@ def _experts_are_split_one_way(case: Case) -> str | None:
     layout = case.layout
     if case.model.experts and layout.etp != (etp := layout.tp if layout.ep == 1 else 1):
         return f"torchtitan splits experts by ep, or else by tp, and never both. Use etp={etp}."
+    if case.model.experts and layout.ep < layout.tp and not (release := release_of(case.job)).splits_experts_by_tp:
+        return f"torchtitan {release.version} needs ep to be at least tp={layout.tp}. Use a larger ep, with etp=1."
     return None
 
 
@@ -95,7 +100,7 @@ def _ep_comes_from_the_shards(case: Case) -> str | None:
 
 @reads("overlap_tp")
 def _async_tp_needs_compile(case: Case) -> str | None:
-    if case.layout.overlap_tp and not case.job.compile:
+    if case.layout.overlap_tp and not case.job.compile and release_of(case.job).compiles_blocks:
         return "torchtitan's overlap_tp is a compiler pass. Set job.compile=true, or use overlap_tp=false."
     return None
 
@@ -104,6 +109,16 @@ def _async_tp_needs_compile(case: Case) -> str | None:
 def _loss_suits_mtp(case: Case) -> str | None:
     if case.job.mtp_layers and case.layout.loss != "plain":
         return "torchtitan's multi-token prediction loss is not chunked. Use loss=plain."
+    return None
+
+
+@reads("cp", "micro_batch", "loss")
+def _loss_chunks_are_even(case: Case) -> str | None:
+    layout = case.layout
+    if layout.loss != "chunked" or not release_of(case.job).chunks_loss_evenly:
+        return None
+    if layout.micro_batch * (case.job.seq_len or 0) % (layout.cp * LOSS_CHUNKS):
+        return f"torchtitan's chunked loss needs a multiple of {LOSS_CHUNKS} tokens on each rank. Use loss=plain."
     return None
 
 
@@ -121,7 +136,7 @@ def _has_no_buckets(case: Case) -> str | None:
 
 TORCHTITAN = Target(
     name="torchtitan",
-    releases=(Release("0.3.0"),),
+    releases=RELEASES,
     software="torchtitan",
     needs_code=lambda layout: False,
     offers={
@@ -165,6 +180,7 @@ TORCHTITAN = Target(
         _zero_bubble_is_interleaved,
         shared_rules.deepep_needs_its_hardware,
         _loss_suits_mtp,
+        _loss_chunks_are_even,
         _has_no_buckets,
         shared_rules.process_wide_in_network,
     ),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from planner.plan.rules import meaning_objections, shape_objections
 from planner.plan.store import assignment_of, load_plan, plan_json, source_files, stage_objections
 from planner.targets.launch import nccl_env
 from planner.targets.launch.build import SETTINGS_FILE, launch_files
-from planner.targets.launch.folder import Written, write_folder
+from planner.targets.launch.folder import Written, stale_settings, write_folder
 from planner.targets.registry import TARGETS, assignment_objections, objections, target_named
 from planner.targets.target import Case, Target
 from planner.workflows.inputs.resolve import Inputs, inputs_of, with_settings
@@ -33,6 +33,8 @@ class Exported:
     nodes: int
     written: Written
     prediction: Prediction  # of what was exported, priced afresh
+    requirements: list[str]
+    differences: list[str]  # where the trained model is not the config's
     notes: list[str]
     warnings: list[str]
 
@@ -58,7 +60,8 @@ def export_plan(
     prediction = fresh.prediction
     if plan.prediction.fits and not prediction.fits:
         raise _refusal(target, inputs, path, [f"It no longer fits: {_shortfall(prediction)}."], hosts)
-    launch = launch_files(target, case, assignment, only_nccl=to == NCCL)
+    others = _other_releases(target, inputs, assignment, path, hosts, must_fit=prediction.fits)
+    launch = launch_files(target, case, assignment, only_nccl=to == NCCL, budget=fresh.budget, other_releases=others)
     folder = folder or Path(f"{path.stem}-{to}")
     if to == "pytorch":  # its training script applies the plan itself
         launch.files[PLAN_FILE] = plan_json(fresh, folder)
@@ -73,9 +76,38 @@ def export_plan(
         nodes=inputs.cluster.nodes,
         written=written,
         prediction=prediction,
-        notes=[*_differences(plan, target, assignment, prediction), *launch.notes, *_lossy_notes(plan)],
+        requirements=launch.requirements,
+        differences=launch.differences,
+        notes=[
+            *_repricing_notes(plan, target, assignment, prediction),
+            *launch.notes,
+            *stale_settings(folder, launch),
+            *_lossy_notes(plan),
+        ],
         warnings=warnings,
     )
+
+
+def _other_releases(
+    target: Target, inputs: Inputs, assignment: Assignment, path: Path, hosts: str | None, *, must_fit: bool
+) -> dict[str, str | None]:
+    """For each other release of the trainer, why it cannot run the plan and how to plan for it; None if it can."""
+    found = {}
+    for release in target.releases:
+        if release == target.release(inputs.job):
+            continue
+        moved = replace(inputs, job=inputs.job.model_copy(update={"trainer_version": release.version}))
+        try:
+            fits = priced(moved, target, assignment).fits()
+            obstacle = "There it is predicted not to fit." if must_fit and not fits else None
+        except PlannerError as error:
+            obstacle = error.message
+        settings = [f"job.trainer_version={release.version}"]
+        if inputs.job.precision in release.precisions_lacked:
+            settings.append("job.precision=bf16")
+        command = _recommend_command(inputs, path.absolute(), target.name, hosts, settings)
+        found[release.version] = obstacle and f"{obstacle}\nPlan for the installed release: {command}"
+    return found
 
 
 def _lossy_notes(plan: Plan) -> list[str]:
@@ -139,10 +171,12 @@ def _refusal(target: Target, inputs: Inputs, path: Path, reasons: list[str], hos
     return PlannerError("not_exportable", f"{path} cannot be exported to {target.name}.{listed}", remedy)
 
 
-def _recommend_command(inputs: Inputs, path: Path, target: str, hosts: str | None) -> str:
+def _recommend_command(inputs: Inputs, path: Path, target: str, hosts: str | None, settings: Sequence[str] = ()) -> str:
     """It frees the plan's pinned keys, since one of them may be the obstacle."""
     saved = f"./{path}" if str(path).startswith("-") else str(path)
     words = ["planner", "recommend", saved, "--target", target, *(("--hosts", hosts) if hosts else ())]
+    if settings:
+        words += ["--set", ",".join(settings)]
     if inputs.job.fix:
         words += ["--fix", ",".join(f"{key}=any" for key in inputs.job.fix)]
     return shlex.join([*words, "-o", f"{saved.removesuffix(path.suffix)}-{target}.json"])
@@ -154,7 +188,7 @@ def _shortfall(prediction: Prediction) -> str:
     return f"each host needs {prediction.host_memory_gib:,.0f} GiB, more than it has"
 
 
-def _differences(plan: Plan, target: Target, assignment: Assignment, prediction: Prediction) -> Iterator[str]:
+def _repricing_notes(plan: Plan, target: Target, assignment: Assignment, prediction: Prediction) -> Iterator[str]:
     if (loss := assignment.layout.loss) != plan.layout.loss:
         yield f"{target.name} has no {plan.layout.loss} loss, so its {loss} one is used and priced."
     saved = plan.prediction

@@ -28,7 +28,7 @@ TRAFFIC = ("tensor", "context", "expert", "pipeline", "weights", "gradients", "e
 
 
 def pricing_for(inputs: Inputs, target: Target) -> Pricing:
-    return Pricing(inputs.model, inputs.cluster, inputs.job, software_named(target.software))
+    return Pricing(inputs.model, inputs.cluster, inputs.job, software_named(target.software_for(inputs.job)))
 
 
 def plan_of(inputs: Inputs, trainer: str, step: Step) -> Plan:

@@ -160,9 +160,9 @@ def _offload(flags: Settings) -> str:
 
 
 def _loss(flags: Settings) -> str:
-    """The native fusion still casts the logits to fp32."""
-    is_fused = flags.flag("cross_entropy_loss_fusion") and flags.get("cross_entropy_fusion_impl") == "te"
-    return "fused" if is_fused else "plain"
+    """Every fusion is priced as the native one, which an export uses."""
+    flags.get("cross_entropy_fusion_impl")
+    return "fused" if flags.flag("cross_entropy_loss_fusion") else "plain"
 
 
 _OPTIMIZERS = {"adam": "adamw", "sgd": "sgd", "muon": "muon"}

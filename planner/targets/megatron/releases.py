@@ -1,0 +1,40 @@
+"""What differs between the releases of Megatron-LM that planner exports for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from planner.plan.job import Job
+from planner.targets.target import Release, release_for
+
+
+@dataclass(frozen=True, kw_only=True)
+class MegatronRelease(Release):
+    container: str  # one that has its GPU libraries
+    scales_rope_as_told: bool  # by --rope-scaling-factor, and with yarn's own flags for any attention
+    muon_overlaps: bool  # the gradient reduction
+    # From this version Transformer Engine pads latent attention's values for FlashAttention-2. Empty if the release
+    # takes no version as late as that.
+    engine_for_latent_flash: str
+
+
+RELEASES = (
+    MegatronRelease(
+        "0.21.0",
+        container="a current NGC PyTorch container",
+        scales_rope_as_told=True,
+        muon_overlaps=True,
+        engine_for_latent_flash="2.17",
+    ),
+    MegatronRelease(
+        "0.16.1",
+        container="NGC's PyTorch container 25.11",
+        scales_rope_as_told=False,
+        muon_overlaps=False,
+        engine_for_latent_flash="",
+    ),
+)
+
+
+def release_of(job: Job) -> MegatronRelease:
+    return release_for(RELEASES, job)

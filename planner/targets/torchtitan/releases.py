@@ -1,0 +1,47 @@
+"""What differs between the releases of torchtitan that planner exports for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from planner.plan.job import Job
+from planner.targets.target import Release, release_for
+
+
+@dataclass(frozen=True, kw_only=True)
+class TorchtitanRelease(Release):
+    template: str  # of the recipe, whose format changes with each release
+    least_torch: str
+    compiles_blocks: bool  # under job.compile; otherwise it compiles some regions, whatever the job says
+    splits_experts_by_tp: bool  # if ep is 1
+    has_balance_loss: bool  # otherwise every router is balanced by a selection bias
+    chunks_loss_evenly: bool  # and so needs a multiple of the chunks in tokens
+
+
+RELEASES = (
+    TorchtitanRelease(
+        "0.4.0",
+        software="torchtitan-0.4",
+        precisions_lacked=("fp8",),
+        template="torchtitan/recipe-0.4.py.j2",
+        least_torch="2.15",
+        compiles_blocks=False,
+        splits_experts_by_tp=False,
+        has_balance_loss=True,
+        chunks_loss_evenly=True,
+    ),
+    TorchtitanRelease(
+        "0.3.0",
+        software="torchtitan-0.3",
+        template="torchtitan/recipe-0.3.py.j2",
+        least_torch="",
+        compiles_blocks=True,
+        splits_experts_by_tp=True,
+        has_balance_loss=False,
+        chunks_loss_evenly=False,
+    ),
+)
+
+
+def release_of(job: Job) -> TorchtitanRelease:
+    return release_for(RELEASES, job)
