@@ -13,11 +13,13 @@ from typing import Any
 
 from planner.cluster.device import load_device
 from planner.cost.constants import Constants, fitted_constants
-from planner.cost.layer.operators import Setting, Shard, op_cost
+from planner.cost.layer.operators import op_cost
+from planner.cost.layer.operators.kind import OpContext, Shard
 from planner.cost.layer.roofline import kernels_of
 from planner.cost.software import software_named
 from planner.model.graph import Attention, Op
 from planner.plan.job import Job
+from planner.plan.precision import PRECISIONS
 
 KERNELS = [
     json.loads(line) for line in (Path(__file__).with_name("data") / "h200-kernels.jsonl").read_text().splitlines()
@@ -26,7 +28,7 @@ KERNELS = [
 
 def predicted_s(row: dict[str, Any], constants: Constants) -> float:
     """Forward and backward."""
-    kernels = kernels_of(load_device(row["device"]), "bf16", constants)
+    kernels = kernels_of(load_device(row["device"]), PRECISIONS["bf16"], constants)
     if row["kind"] == "matmul":
         m, k, n = row["rows"], row["depth"], row["columns"]
         return kernels.alignment_slowdown(k, n) * sum(
@@ -36,7 +38,7 @@ def predicted_s(row: dict[str, Any], constants: Constants) -> float:
     attention = Attention(heads, heads, size, size, causal=row["causal"])
     op = Op("attention", "attention", 3 * heads * size, heads * size, attention=attention)
     job = Job(seq_len=row["seq_len"], precision="bf16", attention=row["kernel"])
-    cost = op_cost(op, Setting(kernels, software_named("pytorch"), job, Shard(row["batch"]), "trained", True))
+    cost = op_cost(op, OpContext(kernels, software_named("pytorch"), job, Shard(row["batch"]), "trained", True))
     return cost.forward_s + cost.backward_s
 
 

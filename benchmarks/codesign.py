@@ -15,12 +15,12 @@ from pathlib import Path
 from statistics import mean
 
 import planner
+from planner.search.baselines import planned_apart
 from planner.workflows.colocate.colocate import colocate
 from planner.workflows.colocate.host_assignment import shared_fabric
 from planner.workflows.inputs.resolve import inputs_of
-from planner.workflows.planning.baselines import planned_apart
 from planner.workflows.planning.estimate import priced
-from planner.workflows.planning.recommend import finished_contest
+from planner.workflows.planning.recommend import finished_search
 
 CLUSTERS = Path(__file__).parent.parent / "examples" / "clusters"
 SEQ_LEN, NEXT_TO_NOTHING = 4096, 0.02
@@ -50,9 +50,9 @@ def regrouped_s(inputs, entry):
 
 def ladder_s(plan):
     """Step times apart, then with intra-inter, vertical and host-net co-design."""
-    contest, entries = finished_contest(inputs := inputs_of(plan))
+    search, entries = finished_search(inputs := inputs_of(plan))
     times_s = [plan.search.separate_step_time_s]
-    times_s.append(min(times_s[0], regrouped_s(inputs, planned_apart(contest, entries[0])[-1])))
+    times_s.append(min(times_s[0], regrouped_s(inputs, planned_apart(search, entries[0])[-1])))
     on_hosts = plan if plan.layout.in_network == "none" else planner.recommend(plan, fix={"in_network": "none"})
     return [*times_s, on_hosts.prediction.step_time_s, plan.prediction.step_time_s]
 

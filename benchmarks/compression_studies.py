@@ -13,7 +13,7 @@ from statistics import median
 
 from planner.cluster.load import changed, load_cluster
 from planner.cost.data_parallel.compression import CODECS, ORTHOGONALISATION_S, SIGN_S, Coded, gathered
-from planner.cost.data_parallel.tensor_exchange import Exchange, outcome_of
+from planner.cost.data_parallel.tensor_exchange import Exchange, exchange_cost
 from planner.model.config import model_from_config
 from planner.workflows.compare.compare import replicas_of
 from planner.workflows.inputs.resolve import gather_inputs
@@ -57,7 +57,7 @@ def grace(study):
             ("as GRACE wrote them", AS_IN_GRACE, "tensors"),
         ):
             times_s = {
-                name: outcome_of(replicas, Exchange(schedule=schedule, codec=codecs[name])).step_time_s
+                name: exchange_cost(replicas, Exchange(schedule=schedule, codec=codecs[name])).step_time_s
                 for name in measured
             }
             rates = {name: 8 * GRACE_BATCH / time_s for name, time_s in times_s.items()}

@@ -18,7 +18,7 @@ from planner.targets.target import PartialLayout
 
 
 def partial_layouts_of(space: Space) -> list[PartialLayout]:
-    partials = list(space.tensor_degrees())
+    partials = list(space.tensor_degrees(space.root))
     for level in (
         space.context_degrees, space.pipeline_degrees, space.expert_degrees, space.sharding_kinds,
         space.micro_batches, space.switches, space.shardings, space.schedules,
@@ -64,10 +64,14 @@ def assignments_of(space: Space, partial: PartialLayout) -> Iterator[Assignment]
 def surrogate_s(surrogate: Surrogate, assignment: Assignment) -> float:
     """The ILP's objective, summed layer by layer; infinite if the assignment does not fit."""
     pricing: Pricing = surrogate.pricing
-    pp, chunks = assignment.layout.pp, []
+    layout = assignment.layout
+    chunks = []
     for chunk, span in enumerate(chunk_ranges(pricing.model, assignment.blocks)):
-        cuts = (pricing.units[index - 1].body.output.at(pricing.seq_len) for index in (span.start, span.stop))
-        layers = [surrogate.item(chunk % pp, pricing.units[index], assignment.strategies[index]) for index in span]
+        cuts = (pricing.layer_types[index - 1].body.output.at(pricing.seq_len) for index in (span.start, span.stop))
+        layers = [
+            surrogate.item(surrogate.placement_of(chunk), pricing.layer_types[index], assignment.strategies[index])
+            for index in span
+        ]
         chunks.append(total((1, item) for item in (*layers, surrogate.edge(chunk, *cuts))))
-    fits = all(surrogate.fits(rank, chunks[rank::pp]) for rank in range(pp))
+    fits = all(surrogate.fits(rank, [chunks[each] for each in layout.chunks_of(rank)]) for rank in range(layout.pp))
     return surrogate.step_s(chunks) if fits else float("inf")

@@ -43,7 +43,7 @@ def balanced_assignments(space: Space, partial: PartialLayout) -> Iterator[Assig
     inputs = next(index for index, layer in enumerate(model.layers) if layer.role == "block")
     for layout in layouts_of(space, partial):
         blocks, ends = (
-            balanced_blocks(model.blocks, layout.pp, layout.virtual_stages),
+            balanced_blocks(model.blocks, layout.chunks),
             Strategy(reshard=layout.zero == 3),
         )
         if not all(blocks[1:-1] if space.target.empty_end_stages(layout) else blocks):

@@ -17,7 +17,7 @@ from statistics import mean, median
 from planner.cluster.load import changed, load_cluster
 from planner.cluster.spec import Calibration
 from planner.cost.data_parallel import architectures
-from planner.cost.data_parallel.tensor_exchange import outcome_of
+from planner.cost.data_parallel.tensor_exchange import exchange_cost
 from planner.workflows.compare.compare import replicas_of
 from planner.workflows.compare.methods import METHODS
 from planner.workflows.inputs.resolve import gather_inputs
@@ -40,7 +40,9 @@ def replicas(model, batch, network, gpus, scales):
 def predicted(row, scales):
     """The step time, and the scaling efficiency."""
     own = replicas(row["model"], row["batch_per_gpu"], row["network"], row["gpus"], scales[row["model"]])
-    time_s = outcome_of(replace(own, wires=architectures.Wires(own.step.pricing)), EXCHANGES[row["method"]]).step_time_s
+    time_s = exchange_cost(
+        replace(own, network=architectures.ReplicaNetwork(own.step.pricing)), EXCHANGES[row["method"]]
+    ).step_time_s
     return time_s, own.alone_s / time_s
 
 
@@ -75,7 +77,7 @@ def findings(rows, scales):
         yield f"best efficiency of {model}: {ours:.0%}, measured {theirs:.0%}", abs(ours - theirs) < 0.1
         merged_s, each_s = time_s(model, "mg-wfbp"), time_s(model, "wfbp-a2a")
         yield f"  merging gains {each_s / merged_s - 1:.1%} on per-tensor overlap", merged_s < each_s
-    limit = replicas("bert-large", 8, rdma, 32, Calibration()).wires.limit
+    limit = replicas("bert-large", 8, rdma, 32, Calibration()).network.limit
     yield f"the limit is {limit}", limit == "pcie"
     ratio = time_s("bert-large", "bsp-a2a") / time_s("bert-large", "bsp-a2a", tcp)
     yield f"TCP leaves BERT-Large {ratio:.2f} of its speed", 0.35 < ratio < 0.65

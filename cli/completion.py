@@ -24,11 +24,10 @@ def clusters(incomplete: str) -> list[str]:
 
 
 def precisions() -> list[str]:
-    from typing import get_args
 
-    from planner.plan.job import Precision
+    from planner.plan.precision import PRECISIONS
 
-    return list(get_args(Precision))
+    return list(PRECISIONS)
 
 
 def targets() -> list[str]:

@@ -44,7 +44,7 @@ def run_all(tasks: Sequence[Callable[[], Result]], report: Callable[[float], Non
 
 
 @contextmanager
-def aside(task: Callable[[], Result], *, parallel: bool) -> Iterator[Callable[[], Result]]:
+def in_background(task: Callable[[], Result], *, parallel: bool) -> Iterator[Callable[[], Result]]:
     """Starts the task on another core, in a fork that inherits all that is worked out. Yields what waits for it."""
     if not parallel or sys.platform != "linux" or usable_cores() < 2:
         yield task

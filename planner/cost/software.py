@@ -9,7 +9,7 @@ from importlib.resources import files
 from typing import Any, Literal
 
 from planner.cluster.device import Device
-from planner.plan.job import AttentionKernel
+from planner.plan.job import AttentionKernel, Job
 
 GENERIC = "generic"
 
@@ -29,11 +29,11 @@ class Software:
     cudnn_attention: bool = False  # where the device has it; otherwise FlashAttention-2
     wrapped_kernels: bool = False  # kernels are launched from autograd functions written in Python
     compiles_loss: bool = True  # torch.compile covers the loss, and not only the blocks
-    selective: Literal["attention", "modules", "matmuls", "alternate"] = "matmuls"  # see recompute.py
+    selective: Literal["attention", "modules", "matmuls", "alternate"] = "matmuls"  # see layer/activations.py
     early_stop: bool = False  # recomputation ends at the last tensor that the backward pass needs
     # State
     sharding: Literal["fsdp", "zero"] = "fsdp"  # fp32 shards cast when gathered, or 16-bit weights with a master copy
-    fp32_gradients: tuple[str, ...] = ()  # the precisions at which gradients are kept and reduced in fp32
+    fp32_gradients: tuple[str, ...] = ()  # the 16-bit types beside which gradients are kept and reduced in fp32
     gradient_buffer: bool = False  # gradients live in one buffer that is never freed
     second_gradients: bool = False  # the 16-bit gradients are kept beside the fp32 ones
     scatters_gradients: bool = True  # sharded gradients are reduce-scattered, and not all-reduced whole
@@ -56,6 +56,10 @@ class Software:
     # Evidence
     validated: Literal["clusters", "one-device", "no"] = "no"  # the measurements that it was checked against
     frameworks: dict[str, list[int]] = field(default_factory=dict)  # those it describes, with first and last year
+
+    def keeps_fp32_gradients(self, job: Job) -> bool:
+        """Whether gradients are accumulated and reduced in fp32."""
+        return not job.arithmetic.is_mixed or job.arithmetic.base in self.fp32_gradients
 
     def attention_on(self, device: Device) -> AttentionKernel:
         if self.transformer_engine and not device.bf16:

@@ -4,28 +4,29 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
-from planner.cost.layer.layer_cost import LayerCost, layer_cost
+from planner.cost.layer.layer_cost import layer_cost
+from planner.cost.layer.layer_types import LayerType
 from planner.cost.memory import overhead
 from planner.cost.memory.model_state import gradient_bytes
-from planner.cost.network.process_groups import Call
+from planner.cost.network.process_groups import Call, Placement
 from planner.cost.pipeline.p2p import send_call
-from planner.cost.pipeline.schedules import Shape, shape_of
-from planner.cost.pipeline.stage import Priced, StageCost, chunk_of, stage_cost
-from planner.cost.pipeline.timeline import Durations, rank_ends_s
+from planner.cost.pipeline.stage import PricedLayer, StageCost, chunk_of, stage_cost
+from planner.cost.pipeline.timeline import Duration, rank_ends_s
 from planner.cost.pricing import Pricing
-from planner.plan.layout import Assignment, Layout
+from planner.plan.layout import Assignment, Layout, Strategy
+from planner.plan.schedules.schedule import Pipeline
 from planner.plan.split import chunk_ranges
 
 
 @dataclass(frozen=True)
 class Step:
-    """Memory is known at once; the timeline is played when a time is first asked for."""
+    """One optimizer step. Memory is known at once; the timeline is played when a time is first asked for."""
 
     pricing: Pricing
     assignment: Assignment
-    shape: Shape
+    pipeline: Pipeline
     stages: tuple[StageCost, ...]
 
     @property
@@ -33,13 +34,16 @@ class Step:
         return self.assignment.layout
 
     @cached_property
-    def durations(self) -> Durations:
-        chunks = (stage.chunks[turn] for turn in range(self.shape.rounds) for stage in self.stages)
-        return [(chunk.forward_s, chunk.backward_s, chunk.deferrable_s) for chunk in chunks]
+    def durations(self) -> list[Duration]:
+        """Of each chunk, in the model's order."""
+        pipeline = self.pipeline
+        chunks = (self.stages[pipeline.rank_of(c)].chunks[c // pipeline.stages] for c in range(pipeline.chunks))
+        return [Duration(chunk.forward_s, chunk.backward_s, chunk.deferrable_s) for chunk in chunks]
 
     @cached_property
     def ends_s(self) -> list[float]:
-        return rank_ends_s(self.shape, self.durations)
+        """When each rank ends its last pass."""
+        return rank_ends_s(self.pipeline, self.durations)
 
     @cached_property
     def tied_call(self) -> Call | None:
@@ -48,16 +52,16 @@ class Step:
     @cached_property
     def phases_s(self) -> dict[str, float]:
         """A step in order. Clipping needs the whole gradient's norm, so no stage updates before all have reduced."""
-        passes_s, pricing = max(self.ends_s), self.pricing
+        passes_s = max(self.ends_s)
         reduced_s = max(end_s + stage.reduce_s for end_s, stage in zip(self.ends_s, self.stages, strict=True))
         last = max(self.stages, key=lambda stage: stage.update_s + stage.gather_s)
         return {
             "passes": passes_s,
-            "stragglers": passes_s * (pricing.straggling(self.layout) - 1),
+            "stragglers": passes_s * (self.pricing.straggling(self.layout) - 1),
             "gradients": reduced_s - passes_s + (self.tied_call.time_s if self.tied_call else 0),
             "optimizer": last.update_s,
             "weights": last.gather_s,
-            "host": pricing.constants.step_s * pricing.cluster.calibration.host_scale,
+            "host": self.pricing.step_host_s,
         }
 
     @cached_property
@@ -70,7 +74,8 @@ class Step:
 
     def causes_s(self) -> dict[str, float]:
         """The step as its slowest stage spends it. The parts sum to `time_s`."""
-        micro_batches, phases_s = self.shape.micro_batches, dict(self.phases_s)
+        micro_batches = self.pipeline.micro_batches
+        phases_s = dict(self.phases_s)
         causes_s = {cause: micro_batches * time_s for cause, time_s in self.slowest.causes_s().items()}
         causes_s["bubble"] = max(0, phases_s.pop("passes") - micro_batches * self.slowest.micro_batch_s)
         for cause, time_s in phases_s.items():
@@ -82,9 +87,9 @@ class Step:
         times: dict[Call, float] = defaultdict(int)
         for chunk in stage.chunks:
             for call in (*(call for _, cost in chunk.layers for call in cost.calls), *chunk.sends):
-                times[call._replace(times=1)] += call.times * self.shape.micro_batches
+                times[call._replace(times=1)] += call.times * self.pipeline.micro_batches
         calls = [call._replace(times=count) for call, count in times.items()]
-        calls += [*stage.load.reductions, *stage.load.gathers]
+        calls += [*stage.traffic.reductions, *stage.traffic.gathers]
         if self.tied_call and (stage is self.stages[0] or stage is self.stages[-1]):
             calls.append(self.tied_call)
         return [call for call in calls if call.group.ranks > 1 and call.size_bytes]
@@ -94,6 +99,7 @@ class Step:
 
     @cached_property
     def fullest(self) -> int:
+        """The rank that needs the largest share of its device's memory."""
         return max(range(len(self.stages)), key=lambda rank: self.stages[rank].peak_bytes / self.capacity_bytes(rank))
 
     @property
@@ -103,6 +109,7 @@ class Step:
 
     @cached_property
     def host_fill(self) -> float:
+        """The same for the fullest host."""
         rooms = (overhead.host_room_bytes(self.pricing, self.layout, rank) for rank in range(len(self.stages)))
         return max(stage.host_bytes / room for stage, room in zip(self.stages, rooms, strict=True))
 
@@ -111,33 +118,39 @@ class Step:
 
 
 def tied_call(pricing: Pricing, layout: Layout) -> Call | None:
-    """The two end stages sum the gradients of a weight that they share."""
-    shared = [
-        (u, op) for u in pricing.unit_counts for op in u.body.ops if op.tied_parameters and u.training == "trained"
-    ]
-    if layout.pp == 1 or not shared:
+    """The call in which the two end stages sum the gradients of a weight that they share."""
+    if layout.rank_of(0) == layout.rank_of(layout.chunks - 1):
         return None
-    unit, op = shared[-1]
-    fsdp = pricing.software.sharding == "fsdp"  # which has reduced its shards by then, in fp32
-    element_bytes = 4 / layout.shard_size if fsdp else gradient_bytes(pricing.software, pricing.job, layout)
-    size_bytes = op.tied_parameters / pricing.tp_of(unit, layout) * element_bytes
-    return send_call(pricing, layout, -1, 0)._replace(traffic="embedding", size_bytes=size_bytes)
+    trained = (layer_type for layer_type in pricing.type_counts if layer_type.training == "trained")
+    shared = [(layer_type, op) for layer_type in trained for op in layer_type.body.ops if op.tied_parameters]
+    if not shared:
+        return None
+    layer_type, op = shared[-1]
+    element_bytes: float = gradient_bytes(pricing.software, pricing.job, layout)
+    if pricing.software.sharding == "fsdp":  # which has reduced its shards by then, in fp32
+        element_bytes = 4 / layout.shard_size
+    size_bytes = op.tied_parameters / pricing.tp_of(layer_type, layout.tp) * element_bytes
+    return send_call(pricing, layout, layout.pp - 1, 0)._replace(traffic="embedding", size_bytes=size_bytes)
 
 
 def price(pricing: Pricing, assignment: Assignment) -> Step:
+    """The step that an assignment makes."""
     layout = assignment.layout
-    sites, shape = pricing.sites(layout), shape_of(layout, pricing.global_batch)
-    known: dict[tuple[object, ...], LayerCost] = {}
+    placements = pricing.placements(layout)
+    pipeline = layout.pipeline(pricing.global_batch)
+
+    @cache
+    def priced(layer_type: LayerType, placement: Placement, strategy: Strategy) -> PricedLayer:
+        return layer_type, layer_cost(pricing, layer_type, placement, layout, strategy)
+
     chunks = []
     for index, span in enumerate(chunk_ranges(pricing.model, assignment.blocks)):
-        site = sites[index % layout.pp]
-        layers: list[Priced] = []
-        for layer in span:
-            unit, strategy = pricing.units[layer], assignment.strategies[layer]
-            if (cost := known.get((unit, id(site), strategy))) is None:
-                cost = known[unit, id(site), strategy] = layer_cost(pricing, unit, site, layout, strategy)
-            layers.append((unit, cost))
-        cut = pricing.units[span.start - 1].body.output.at(pricing.seq_len) if span.start else 0
-        chunks.append(chunk_of(pricing, layout, site, index, layers, cut))
-    stages = (stage_cost(pricing, layout, shape, r, site, chunks[r :: layout.pp]) for r, site in enumerate(sites))
-    return Step(pricing, assignment, shape, tuple(stages))
+        placement = placements[pipeline.rank_of(index)]
+        layers = [priced(pricing.layer_types[layer], placement, assignment.strategies[layer]) for layer in span]
+        cut = pricing.layer_types[span.start - 1].body.output.at(pricing.seq_len) if span.start else 0
+        chunks.append(chunk_of(pricing, layout, placement, index, layers, cut))
+    stages = (
+        stage_cost(pricing, layout, rank, placement, [chunks[index] for index in pipeline.chunks_of(rank)])
+        for rank, placement in enumerate(placements)
+    )
+    return Step(pricing, assignment, pipeline, tuple(stages))

@@ -9,8 +9,9 @@ from pydantic import Field
 from planner.cluster.spec import Cluster
 from planner.files import Record
 from planner.model.record import ModelRecord
+from planner.plan.activations import Recompute
 from planner.plan.job import Job
-from planner.plan.layout import Layout, Recompute
+from planner.plan.layout import Layout
 
 
 class PlacedLayer(Record):

@@ -8,10 +8,10 @@ from typing import Any, Literal
 from pydantic import Field, model_validator
 
 from planner.files import Record
+from planner.plan.precision import PRECISIONS, Precision, PrecisionName
 
 MAX_SEQ_LEN = 16_777_216
 
-Precision = Literal["fp32", "fp16", "bf16", "fp8"]
 Optimizer = Literal["adamw", "adamw-8bit", "adafactor", "sgd", "muon"]
 AttentionKernel = Literal["unfused", "flash1", "flash2", "flash3", "cudnn"]
 Choice = bool | int | float | str
@@ -22,7 +22,7 @@ class Job(Record):
 
     seq_len: int | None = Field(None, gt=0, le=MAX_SEQ_LEN, description="tokens per sequence")
     global_batch: int | None = Field(None, gt=0, le=2**31, description="sequences or samples per optimizer step")
-    precision: Precision | None = Field(None, description="fp32, fp16, bf16 or fp8; bf16 if the device has it")
+    precision: PrecisionName | None = Field(None, description="fp32, fp16, bf16 or fp8; bf16 if the device has it")
     target: str = Field("any", description="the trainer to plan for (`planner list targets`), or any")
     trainer_version: str | None = Field(
         None, coerce_numbers_to_str=True, description="the trainer's release; by default the newest that is supported"
@@ -46,6 +46,12 @@ class Job(Record):
     tokens: int | None = Field(None, gt=0, le=10**18, description="tokens (or samples) in the run, for days and cost")
     checkpoint_s: float = Field(30, ge=0, le=1e6, description="how long saving a checkpoint holds up training")
     restart_s: float = Field(300, ge=0, le=1e6, description="from a failure to training again")
+
+    @property
+    def arithmetic(self) -> Precision:
+        """The precision as an object. The job's defaults must have been filled in."""
+        assert self.precision
+        return PRECISIONS[self.precision]
 
     @model_validator(mode="before")
     @classmethod

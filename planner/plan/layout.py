@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-Recompute = Literal["none", "selective", "full"]
-Schedule = Literal["gpipe", "1f1b", "interleaved", "zero-bubble"]
+from planner.plan.activations import ActivationPolicy, Recompute
+from planner.plan.schedules import SCHEDULES, ScheduleName
+from planner.plan.schedules.schedule import Pipeline
+
 DEFAULT_RANK_ORDER = "tp-cp-dp-pp"
 RANK_ORDERS = (DEFAULT_RANK_ORDER, "tp-cp-pp-dp")
 # The algorithms that NCCL_ALGO can force for each operation.
@@ -36,7 +39,7 @@ class Layout:
     cp_kind: Literal["ring", "all-to-all"] = "ring"
     recompute: Recompute | Literal["mixed"] = "none"
     recompute_layers: int = 0
-    schedule: Schedule = "1f1b"
+    schedule: ScheduleName = "1f1b"
     split: str = ""
     overlap_grads: bool = True
     overlap_tp: bool = False
@@ -75,11 +78,25 @@ class Layout:
         return self.dp * self.cp * self.tp // (self.ep * self.etp)
 
     @property
-    def bucket_caps_mib(self) -> list[float]:
-        return [float(cap) for cap in self.buckets.split("/") if cap]
+    def bucket_caps_mib(self) -> tuple[float, ...]:
+        return tuple(float(cap) for cap in self.buckets.split("/") if cap)
 
     def micro_batches(self, global_batch: int) -> int:
         return global_batch // (self.dp * self.micro_batch)
+
+    def pipeline(self, global_batch: int) -> Pipeline:
+        """The schedule at this layout's sizes. A single stage runs each micro-batch's two passes in turn."""
+        schedule = SCHEDULES[self.schedule if self.pp > 1 else "1f1b"]
+        micro_batches = max(1, self.micro_batches(global_batch))
+        return Pipeline(schedule, self.pp, self.virtual_stages, micro_batches, extra=int(self.overlap_experts))
+
+    def rank_of(self, chunk: int) -> int:
+        """The pipeline rank that a chunk lies on."""
+        return SCHEDULES[self.schedule].rank_of(chunk, self.pp)
+
+    def chunks_of(self, rank: int) -> Sequence[int]:
+        """The chunks of a pipeline rank, in the model's order."""
+        return SCHEDULES[self.schedule].chunks_of(rank, self.pp, self.virtual_stages)
 
 
 MEANINGS = {
@@ -89,7 +106,7 @@ MEANINGS = {
     "cp": "context-parallel degree",
     "ep": "expert-parallel degree: a stage's devices are regrouped into etp × ep × replicas",
     "etp": "tensor-parallel degree of the experts",
-    "virtual_stages": "chunks per pipeline rank; chunk c lies on rank c mod pp",
+    "virtual_stages": "chunks per pipeline rank",
     "micro_batch": "sequences or samples in one pass",
     "zero": "ZeRO stage, 0 to 3; under FSDP2, 2 keeps weights gathered until the backward pass",
     "shard_size": "ranks that share one copy of the sharded state: a divisor of dp × cp",
@@ -98,7 +115,7 @@ MEANINGS = {
     "cp_kind": "ring or all-to-all",
     "recompute": "none, selective (the trainer's own), full or mixed",
     "recompute_layers": "with mixed: the first so many blocks of every chunk are recomputed",
-    "schedule": "gpipe, 1f1b, interleaved or zero-bubble",
+    "schedule": ", ".join(SCHEDULES),
     "split": "blocks per chunk in the model's order, as 9/10/10/11; empty is balanced",
     "overlap_grads": "reduces gradients during the backward pass",
     "overlap_tp": "splits tensor-parallel collectives under their matmuls",
@@ -127,6 +144,10 @@ class Strategy(NamedTuple):
     recompute: Recompute = "none"
     reshard: bool = False  # free the gathered weights after the forward pass, as at zero 3
     offload: bool = False  # keep the saved activations on the host
+
+    @property
+    def policy(self) -> ActivationPolicy:
+        return ActivationPolicy(self.recompute)
 
 
 @dataclass(frozen=True)

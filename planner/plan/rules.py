@@ -10,6 +10,7 @@ from typing import Any
 from planner.model.graph import Model
 from planner.plan.layout import DEFAULT_RANK_ORDER, FORCEABLE, RANK_ORDERS, Layout
 from planner.plan.lossy import LOSSY, PERIODIC
+from planner.plan.schedules import SCHEDULES
 
 COUNTS = ("dp", "tp", "pp", "cp", "ep", "etp", "virtual_stages", "micro_batch", "shard_size", "sync_period")
 AMOUNTS = ("recompute_layers", "offload_layers", "bucket_mib")
@@ -98,10 +99,7 @@ def _expert_objections(model: Model, layout: Layout) -> Iterator[str]:
 
 def meaning_objections(model: Model, layout: Layout) -> Iterator[str]:
     """Keys that contradict each other."""
-    if layout.virtual_stages > 1 and (layout.pp == 1 or layout.schedule in ("1f1b", "gpipe")):
-        yield "virtual_stages above 1 needs pp above 1, and schedule=interleaved or zero-bubble. Change one of them."
-    if layout.virtual_stages == 1 and layout.schedule == "interleaved":
-        yield "The interleaved schedule needs several chunks a rank. Use virtual_stages=2 or more, or schedule=1f1b."
+    yield from _schedule_objections(layout)
     if layout.recompute_layers and layout.recompute != "mixed":
         yield f"recompute_layers contradicts recompute={layout.recompute}. Use recompute=mixed, or leave it out."
     if layout.offload_layers and layout.offload != "activations":
@@ -113,6 +111,18 @@ def meaning_objections(model: Model, layout: Layout) -> Iterator[str]:
         yield f"sync={layout.sync} contradicts sync_period={layout.sync_period}. {remedy}"
     if layout.cp > 1 and not model.attentions:
         yield f"Context parallelism splits attention, and {model.name} has none. Use cp=1."
+
+
+def _schedule_objections(layout: Layout) -> Iterator[str]:
+    if layout.virtual_stages > 1 and layout.pp == 1:
+        yield "virtual_stages above 1 needs pp above 1. Change one of them."
+    elif layout.virtual_stages not in (taken := SCHEDULES[layout.schedule].virtual_stages):
+        counts = f"{taken.start}" if len(taken) == 1 else f"{taken.start} or more"
+        others = [name for name, schedule in SCHEDULES.items() if layout.virtual_stages in schedule.virtual_stages]
+        yield (
+            f"The {layout.schedule} schedule cannot run virtual_stages={layout.virtual_stages}. "
+            f"Use virtual_stages={counts}, or schedule={' or '.join(others)}."
+        )
 
 
 def idle_keys(model: Model, layout: Layout) -> dict[str, Any]:

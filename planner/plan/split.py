@@ -16,13 +16,12 @@ def chunk_ranges(model: Model, blocks: Sequence[int]) -> list[range]:
     return [range(start, stop) for start, stop in pairwise([0, *cuts, len(model.layers)])]
 
 
-def balanced_blocks(blocks: int, stages: int, rounds: int = 1) -> tuple[int, ...]:
-    """Counts that differ by at most one, between chunks and between ranks.
+def balanced_blocks(blocks: int, chunks: int) -> tuple[int, ...]:
+    """The blocks of each chunk, in counts that differ by at most one.
 
     The last chunk, which has the head, is the first to be spared a block; then the first, which has the embedding
     and the most micro-batches in flight; then the others in order.
     """
-    chunks = stages * rounds
     light = -blocks % chunks
     spared = {chunks - 1, *range(light - 1)} if light else set()
     return tuple(-(-blocks // chunks) - (chunk in spared) for chunk in range(chunks))
@@ -44,14 +43,14 @@ def blocks_by_matmuls(model: Model, chunks: int) -> tuple[int, ...]:
 
 def split_text(blocks: Sequence[int], layout: Layout) -> str:
     """The value of the layout's `split`."""
-    is_balanced = tuple(blocks) == balanced_blocks(sum(blocks), layout.pp, layout.virtual_stages)
+    is_balanced = tuple(blocks) == balanced_blocks(sum(blocks), layout.chunks)
     return "" if is_balanced else "/".join(map(str, blocks))
 
 
 def blocks_of(model: Model, layout: Layout) -> tuple[int, ...]:
     if layout.split:
         return tuple(map(int, layout.split.split("/")))
-    return balanced_blocks(model.blocks, layout.pp, layout.virtual_stages)
+    return balanced_blocks(model.blocks, layout.chunks)
 
 
 def implied_strategy(layout: Layout, in_chunk: int | None, in_model: int | None) -> Strategy:

@@ -81,7 +81,7 @@ def stage_objections(plan: Plan, model: Model) -> Iterator[str]:
     placed.sort(key=lambda each: each[0].chunk)
     if [layer.name for layer, _ in placed] != [layer.name for layer in model.layers]:
         yield f"The stages do not hold each layer of {model.name} once and in order."
-    elif any(layer.chunk % layout.pp != rank for layer, rank in placed):
+    elif any(layout.rank_of(layer.chunk) != rank for layer, rank in placed):
         yield "A layer is listed in another stage than the one that its chunk lies on."
     elif assignment.blocks != blocks_of(model, layout):
         held = "/".join(map(str, assignment.blocks))

@@ -15,7 +15,8 @@ from typing import NamedTuple
 from planner.cost.pricing import Pricing
 from planner.cost.step import Step, price
 from planner.plan.layout import DEFAULT_RANK_ORDER
-from planner.search.bounds.tree import Known, Node, Tree
+from planner.search.bounds.shared import SharedWork
+from planner.search.bounds.tree import Node, Tree
 from planner.search.partition.ilp import Solution
 from planner.search.partition.problem import Candidate
 from planner.search.space.layouts import Keys, Space
@@ -25,7 +26,9 @@ SIMPLER = 0.001  # of the step: what each further technique must gain to be wort
 PIPELINE_TECHNIQUES = 5  # a pipeline counts as so many: it ties checkpoints and batch sizes to its stages
 OFFLOAD_TECHNIQUES = 10  # offload counts as so many, since no measured run has it
 SURROGATE_ERROR = 0.01  # a solution is priced if it could win when the surrogate is this much too high
-HURRY = 0.03  # by this share leaves jump the queue once the budget is spent, so that the search ends with a result
+LEAF_PRIORITY = (
+    0.03  # by this share leaves jump the queue once the budget is spent, so that the search ends with a result
+)
 MESH_SHARE = 0.25  # of the budget of leaves, the most that goes to one mesh once it has a plan
 MESH_KEYS = ("dp", "tp", "pp", "cp", "ep")
 
@@ -45,8 +48,8 @@ THOROUGH = Effort(gap=0.004, candidates=400, priced=30, solves=6, worth_solving=
 FAIR = Effort(gap=0.004, candidates=150, priced=15, solves=2, worth_solving=0.005, solver_s=0.025)  # for the baselines
 ROUGH = Effort(gap=0.03, candidates=50, priced=6, solves=1, worth_solving=0.06, solver_s=0.02)  # for the runners-up
 ANY_FIT = Effort(gap=0.5, candidates=0, priced=0, solves=0, worth_solving=0.9, solver_s=0.05)
-HOPELESS = 3000  # leaves after which a search that has found nothing gives up
-HOPELESS_SOLVES = 60
+MOST_FRUITLESS_LEAVES = 3000  # leaves after which a search that has found nothing gives up
+MOST_FRUITLESS_SOLVES = 60
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ class Outcome(NamedTuple):
     steps: list[Step]  # the best of each mesh that was priced, the fastest first
     surrogate_s: float  # the least that was found
     own_s: float  # the surrogate of the fastest step, or its price if that is less
-    bound_s: float  # on the least that there is, with its handicap
+    bound_s: float  # on the least that there is, with its penalty for complexity
     bounded: int
     solved: int
 
@@ -79,37 +82,34 @@ class Outcome(NamedTuple):
     def gap(self) -> float:
         if not self.steps:
             return 0
-        return max(0, 1 - self.bound_s / (self.own_s * handicap(vars(self.steps[0].layout))))
+        return max(0, 1 - self.bound_s / (self.own_s * complexity_penalty(vars(self.steps[0].layout))))
 
 
 class Searcher:
     """One trainer's space for one job. Its searches share what they work out."""
 
     def __init__(self, pricing: Pricing, target: Target, fix: Keys | None = None, *, wide: bool = False) -> None:
-        self.pricing, self.target = pricing, target
+        self.pricing = pricing
+        self.target = target
         self.space = Space(pricing, target, dict(pricing.job.fix) if fix is None else fix, wide=wide)
-        self.known = Known(self.space)
-        self._children: dict[object, list[Node]] = {}
+        self.shared = SharedWork(self.space)
+        self.roots = functools.cache(self._roots)
+        self.below = functools.cache(self._below)
+        self.candidate = functools.cache(self._candidate)
 
     def search(self, goal: Goal, visit: Callable[[Step], None] | None = None) -> Outcome:
-        """`visit` sees every layout that is priced."""
+        """The best layouts for the goal. `visit` sees every layout that is priced."""
         return _Search(self, goal, visit).run()
 
-    def roots(self, goal: Goal) -> list[Node]:
-        tree = Tree(self.known, goal.margin, uniform=goal.uniform)
-        return self.known.once(("roots", goal.margin, goal.uniform), lambda: list(tree.roots()))
+    def _roots(self, margin: float, uniform: bool) -> list[Node]:
+        return list(Tree(self.shared, margin, uniform=uniform).roots())
 
-    def below(self, node: Node) -> list[Node]:
+    def _below(self, node: Node) -> list[Node]:
         assert node.children
-        if (children := self._children.get(node.children)) is None:
-            children = self._children[node.children] = list(node.children())
-        return children
+        return list(node.children())
 
-    def candidate(self, partial: PartialLayout, goal: Goal) -> Candidate:
-        key = ("candidate", goal.margin, goal.uniform, *sorted(partial.keys.items()))
-        return self.known.once(
-            key, lambda: Candidate(self.space, self.known.chain, partial, goal.margin, uniform=goal.uniform)
-        )
+    def _candidate(self, leaf: PartialLayout, margin: float, uniform: bool) -> Candidate:
+        return Candidate(self.space, self.shared.chain, leaf, margin, uniform=uniform)
 
 
 def mesh_of(keys: Keys) -> tuple[int, ...]:
@@ -117,11 +117,11 @@ def mesh_of(keys: Keys) -> tuple[int, ...]:
 
 
 def score_s(step: Step) -> float:
-    return step.time_s * handicap(vars(step.layout))
+    return step.time_s * complexity_penalty(vars(step.layout))
 
 
-def handicap(keys: Keys) -> float:
-    """Breaks near ties in favour of the simpler layout."""
+def complexity_penalty(keys: Keys) -> float:
+    """The factor on a layout's time that breaks near ties in favour of the simpler one."""
     if "zero" not in keys:
         return 1
     replicas, techniques = keys["dp"] * keys["cp"], (keys["tp"] > 1) + (keys["cp"] > 1)
@@ -162,12 +162,12 @@ class _Search:
     def run(self) -> Outcome:
         if start := self.goal.start:
             self._keep(start, inf)
-        self._push_nodes(self.searcher.roots(self.goal), 0)
+        self._push_nodes(self.searcher.roots(self.goal.margin, self.goal.uniform), 0)
         while self.heap:
             _, _, bound_s, partial, action, kind = heappop(self.heap)
-            if self._is_tired(kind) or bound_s * (1 - SURROGATE_ERROR * (kind is Kind.SOLUTION)) >= self._wanted_s(
-                partial.keys
-            ):
+            if self._is_over_budget(kind) or bound_s * (
+                1 - SURROGATE_ERROR * (kind is Kind.SOLUTION)
+            ) >= self._wanted_s(partial.keys):
                 self._leave(bound_s, partial)
             else:
                 action()
@@ -177,13 +177,13 @@ class _Search:
 
     def _leave(self, bound_s: float, partial: PartialLayout) -> None:
         """Notes the least that what is left unexplored could score."""
-        self.bound_s = min(self.bound_s, bound_s * handicap(partial.keys))
+        self.bound_s = min(self.bound_s, bound_s * complexity_penalty(partial.keys))
 
-    def _is_tired(self, kind: Kind) -> bool:
+    def _is_over_budget(self, kind: Kind) -> bool:
         effort, found = self.effort, len(self.best) >= self.goal.meshes
         if found and self.priced >= effort.priced + self.goal.meshes - 1:
             return True
-        budget = effort.candidates * (1 if found else 3) if self._may_stop else HOPELESS
+        budget = effort.candidates * (1 if found else 3) if self._may_stop else MOST_FRUITLESS_LEAVES
         return kind is Kind.NODE and self.candidates >= budget
 
     @property
@@ -198,16 +198,16 @@ class _Search:
         if (mesh := mesh_of(keys)) in self.goal.skip:
             return -inf
         own_s = self.best[mesh].score_s * (1 - self.effort.gap) if mesh in self.best else inf
-        return min(self.cutoff_s, own_s) / handicap(keys)
+        return min(self.cutoff_s, own_s) / complexity_penalty(keys)
 
     def _push(self, bound_s: float, partial: PartialLayout, action: Callable[[], None], kind: Kind) -> None:
         """Leaves go ahead of the tree by the gap, and by more as the budget runs out: an early result prunes."""
         if bound_s >= self.cutoff_s and kind is not Kind.SOLUTION:
             self._leave(bound_s, partial)
             return
-        priority = bound_s * handicap(partial.keys)
+        priority = bound_s * complexity_penalty(partial.keys)
         if kind is not Kind.NODE:
-            priority *= 1 - self.effort.gap - HURRY * min(1, self.candidates / max(1, self.effort.candidates))
+            priority *= 1 - self.effort.gap - LEAF_PRIORITY * min(1, self.candidates / max(1, self.effort.candidates))
         heappush(self.heap, _Waiting(priority, next(self.order), bound_s, partial, action, kind))
 
     def _push_nodes(self, nodes: Iterable[Node], least_s: float) -> None:
@@ -225,7 +225,7 @@ class _Search:
         if mesh in self.best and self.per_mesh[mesh] > MESH_SHARE * self.effort.candidates:
             self._leave(bound_s, node.partial)
             return
-        candidate = self.searcher.candidate(node.partial, self.goal)
+        candidate = self.searcher.candidate(node.partial, self.goal.margin, self.goal.uniform)
         self.candidates += bool(candidate.options) or not self.best
         if candidate.bound_s < inf:
             self._push(
@@ -236,7 +236,7 @@ class _Search:
         wanted_s, effort = self._wanted_s(partial.keys), self.effort
         found, bound_s = [candidate.quick(wanted_s)], candidate.bound_s
         quick_s = found[0].step_s if found[0] else inf
-        solves = effort.solves if self._may_stop or self.surrogate_s < inf or found[0] else HOPELESS_SOLVES
+        solves = effort.solves if self._may_stop or self.surrogate_s < inf or found[0] else MOST_FRUITLESS_SOLVES
         if candidate.settled:
             bound_s = min(quick_s, wanted_s)
         elif bound_s < quick_s * (1 - effort.worth_solving) and self.solved < solves:

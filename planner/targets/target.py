@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, NamedTuple, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 from planner.cluster.spec import Cluster
 from planner.model.graph import Model
@@ -125,7 +125,8 @@ class _DecidedKeys:
         self.__dict__ = keys
 
 
-class PartialLayout(NamedTuple):
+@dataclass(eq=False, slots=True)
+class PartialLayout:
     """Some of a layout's keys, and the trainer's rules that need more of them to give a verdict."""
 
     keys: dict[str, Any]

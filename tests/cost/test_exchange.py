@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from planner.cluster.load import changed, load_cluster
 from planner.cost.data_parallel import bucketing
 from planner.cost.data_parallel.tensor_exchange import straggling_s
+from planner.search.refine.buckets import caps_text
 from planner.workflows.compare.compare import replicas_of
 from planner.workflows.inputs.resolve import gather_inputs
-from planner.workflows.planning.merge import caps_text
 
 TENSORS = st.lists(st.tuples(st.integers(1, 1000), st.integers(0, 300)), min_size=1, max_size=8)
 
@@ -74,11 +74,11 @@ def test_tensors_are_those_of_the_pytorch_model(model, count):
     [("dedicated", 8, 1), ("dedicated", 2, 4), ("colocated", 8, 1.75), ("byteps", 8, 1), ("byteps", 4, 14 / 11)],
 )
 def test_servers_load_the_busiest_link(hosting, servers, laps):
-    assert replicas().wires.served(1.25e9, hosting, servers).time_s == pytest.approx(laps, rel=0.03)
+    assert replicas().network.served(1.25e9, hosting, servers).time_s == pytest.approx(laps, rel=0.03)
 
 
 def test_incast_costs_tcp_more_as_workers_are_added():
-    two, many = (replicas(nodes=n, fabric="tcp").wires.served(1.25e9, "dedicated", n).time_s for n in (2, 64))
+    two, many = (replicas(nodes=n, fabric="tcp").network.served(1.25e9, "dedicated", n).time_s for n in (2, 64))
     assert two == pytest.approx(1 / 0.9 / 0.75, rel=0.01) and many == pytest.approx(1 / 0.9 / 0.632, rel=0.01)
 
 

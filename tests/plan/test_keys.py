@@ -41,8 +41,8 @@ def test_every_layout_key_is_explained():
 
 
 @given(st.integers(1, 200), st.integers(1, 16), st.integers(1, 8))
-def test_balanced_blocks_differ_by_one_between_chunks_and_between_ranks(blocks, stages, rounds):
-    counts = balanced_blocks(blocks, stages, rounds)
+def test_balanced_blocks_differ_by_one_between_chunks_and_between_ranks(blocks, stages, virtual_stages):
+    counts = balanced_blocks(blocks, stages * virtual_stages)
     ranks = [sum(counts[rank::stages]) for rank in range(stages)]
     assert sum(counts) == blocks
     assert max(counts) - min(counts) <= 1

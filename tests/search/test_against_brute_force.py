@@ -16,7 +16,7 @@ from planner.plan.layout import Layout
 from planner.plan.lossy import LOSSY
 from planner.plan.split import implied_assignment
 from planner.search.bounds.tree import Tree
-from planner.search.branch_and_bound import Effort, Goal, Searcher, handicap
+from planner.search.branch_and_bound import Effort, Goal, Searcher, complexity_penalty
 from planner.search.partition.objective import Surrogate
 from planner.targets.registry import TARGETS
 from planner.workflows.inputs.resolve import Inputs
@@ -84,7 +84,7 @@ def test_the_ilp_finds_the_optimum_of_brute_force(seeds):
         partial = rng.choice([each for each in partials if each.keys["pp"] > 1 or seed % 4 == 0] or partials)
         margin = tight_margin(searcher.pricing, partial, rng)
         expected_s = least_by_brute_force(searcher.space, partial, margin)
-        candidate = searcher.candidate(partial, Goal(margin))
+        candidate = searcher.candidate(partial, margin, False)
         solution = candidate.solve(inf, 0, 60, None)[0] if candidate.options else None
         assert (solution.step_s if solution else inf) == pytest.approx(expected_s, rel=2e-5), seed
         assert candidate.bound_s <= expected_s * (1 + 1e-9), seed
@@ -100,7 +100,10 @@ def test_the_search_prunes_nothing_that_could_win(seed):
     searcher = searcher_for(inputs, target)
     partials = partial_layouts_of(searcher.space)
     margin = tight_margin(searcher.pricing, rng.choice(partials), rng)
-    optima_s = [(least_by_brute_force(searcher.space, partial, margin), handicap(partial.keys)) for partial in partials]
+    optima_s = [
+        (least_by_brute_force(searcher.space, partial, margin), complexity_penalty(partial.keys))
+        for partial in partials
+    ]
     outcome = searcher.search(Goal(margin, EXACT))
     assert outcome.surrogate_s >= min(optima_s)[0] * (1 - 1e-9)
     found_s = min(outcome.surrogate_s, outcome.best.time_s) if outcome.best else inf
@@ -124,9 +127,9 @@ def test_no_bound_exceeds_the_price(seed):
         inputs = replace(inputs, job=inputs.job.model_copy(update=keys))
     searcher = searcher_for(inputs, target)
     margin, checked = rng.uniform(0, 0.7), 0
-    every = list(leaves(Tree(searcher.known, margin, uniform=False).roots()))
+    every = list(leaves(Tree(searcher.shared, margin, uniform=False).roots()))
     for leaf, above_s in rng.sample(every, min(25, len(every))):
-        candidate = searcher.candidate(leaf.partial, Goal(margin))
+        candidate = searcher.candidate(leaf.partial, margin, False)
         if solution := candidate.quick(inf):
             checked += 1
             assert above_s <= price(searcher.pricing, candidate.assignment(solution)).time_s * (1 + 1e-9), (
@@ -146,8 +149,13 @@ def test_more_memory_or_bandwidth_is_never_slower(seed):
     def optimum_s(searcher, margin):
         """Of the surrogate, over every layout."""
         best_s = inf
-        for leaf, _ in sorted(leaves(Tree(searcher.known, margin, uniform=False).roots()), key=lambda each: each[0][0]):
-            if leaf.bound_s < best_s and (candidate := searcher.candidate(leaf.partial, Goal(margin))).bound_s < best_s:
+        for leaf, _ in sorted(
+            leaves(Tree(searcher.shared, margin, uniform=False).roots()), key=lambda each: each[0][0]
+        ):
+            if (
+                leaf.bound_s < best_s
+                and (candidate := searcher.candidate(leaf.partial, margin, False)).bound_s < best_s
+            ):
                 solution, _ = candidate.solve(best_s, 0, 60, None)
                 best_s = min(best_s, solution.step_s if solution else inf)
         return best_s

@@ -6,10 +6,9 @@ from math import sqrt
 from typing import Literal, NamedTuple
 
 from planner.cluster.spec import Cluster
-from planner.cost.layer.layer_cost import contention_of
 from planner.cost.network.collectives import bus_factor
 from planner.cost.network.nccl_links import PCIE, fitted_constants, links_of
-from planner.cost.network.process_groups import Group, sites_on
+from planner.cost.network.process_groups import Group, placer_on
 from planner.cost.network.span import span_of
 from planner.cost.pricing import Pricing
 from planner.plan.layout import Layout
@@ -25,7 +24,7 @@ NCCL_CONNECTIONS = 6
 SERVER_BYTES_PER_S = 25e9
 
 
-class Transfer(NamedTuple):
+class Message(NamedTuple):
     time_s: float
     stolen_s: float  # from the compute that runs beside it
     sent_bytes: float  # by one device
@@ -41,27 +40,27 @@ def _through_the_bus(pricing: Pricing) -> Cluster:
     span = span_of(cluster, ((cluster.devices, 1),))
     if span.intra not in PCIE or not span.crosses_network or span.local == 1:
         return cluster
-    scale = span.local / (span.local - 1) * constants.pcie_slowdown / pricing.placement.slowdowns.on(span)
+    scale = span.local / (span.local - 1) * constants.pcie_slowdown / pricing.placer.slowdowns.on(span)
     scales = cluster.calibration.model_copy(update={"intra_node_scale": cluster.calibration.intra_node_scale * scale})
     return cluster.model_copy(update={"calibration": scales})
 
 
-class Wires:
+class ReplicaNetwork:
     """All devices of a cluster as data-parallel replicas. A node is an NVLink domain."""
 
     def __init__(self, pricing: Pricing) -> None:
         cluster, constants = pricing.cluster, pricing.constants
         self.cluster = _through_the_bus(pricing)
-        sites = sites_on(self.cluster, constants)
-        self.world = sites.of(Layout(dp=cluster.devices), False)[0].dense.copies
+        placer = placer_on(self.cluster, constants)
+        self.world = placer.place(Layout(dp=cluster.devices), has_experts=False)[0].dense.copies
         self.span, self.launch_s = self.world.span, pricing.collective_launch_s
         inside = span_of(cluster, ((self.span.local, 1),))
-        self.node = Group(inside, pricing.placement.slowdowns.on(inside))
+        self.node = Group(inside, pricing.placer.slowdowns.on(inside))
         self.links = links_of(self.span, "simple", fitted_constants())
         self.bus_s_per_byte = links_of(inside, "simple", fitted_constants()).intra_s_per_byte * self.node.slowdown
         self.host_s_per_byte = 1 / (cluster.device.host_gb_s * 1e9 * constants.host_link)
         self.on_pcie = inside.intra in PCIE
-        self.contention = contention_of(pricing, self.world)
+        self.contention = pricing.contention(self.world)
         self.staging = STAGING_CONTENTION * (inside.intra == "host" and inside.local > 1)
 
     @property
@@ -78,13 +77,13 @@ class Wires:
     def stolen_s(self, time_s: float, sent_bytes: float) -> float:
         return max(self.contention * time_s, self.staging * min(time_s, sent_bytes * self.bus_s_per_byte))
 
-    def _transfer(self, time_s: float, sent_bytes: float) -> Transfer:
-        return Transfer(time_s + self.launch_s, self.stolen_s(time_s, sent_bytes), sent_bytes)
+    def _transfer(self, time_s: float, sent_bytes: float) -> Message:
+        return Message(time_s + self.launch_s, self.stolen_s(time_s, sent_bytes), sent_bytes)
 
-    def collective(self, op: str, size_bytes: float) -> Transfer:
+    def collective(self, op: str, size_bytes: float) -> Message:
         return self._transfer(self.world.time_s(op, size_bytes), bus_factor(op, self.world.ranks) * size_bytes)
 
-    def served(self, size_bytes: float, hosting: Hosting, servers: int) -> Transfer:
+    def served(self, size_bytes: float, hosting: Hosting, servers: int) -> Message:
         """A node sums its gradients, pushes them, and pulls the result, which comes back while later parts go out."""
         nodes = self.span.nodes
         if nodes == 1:
@@ -100,7 +99,7 @@ class Wires:
             s_per_byte = max(s_per_byte, leaving / tier.bytes_s)
         return self._by_nodes(size_bytes, s_per_byte * size_bytes, self.host_s_per_byte)
 
-    def gossiped(self, size_bytes: float) -> Transfer:
+    def gossiped(self, size_bytes: float) -> Message:
         """Each node swaps its weights with one other; on one node, each device does."""
         if self.span.nodes == 1:
             return self._transfer(self.world.time_s("send_recv", size_bytes), size_bytes)
@@ -112,7 +111,7 @@ class Wires:
         """Paid once by a stream of pushes and pulls, whose parts follow each other without waiting."""
         return 2 * (self.links.network_hop_s + sum(tier.latency_s for tier in self.span.tiers))
 
-    def _by_nodes(self, size_bytes: float, network_s: float, host_s_per_byte: float) -> Transfer:
+    def _by_nodes(self, size_bytes: float, network_s: float, host_s_per_byte: float) -> Message:
         """A reduce-scatter in the node, each device's part over the network, and an all-gather, in a pipeline."""
         local = self.node.ranks
         inside_s, out_s = self.node.time_s("all_reduce", size_bytes), size_bytes / local * host_s_per_byte

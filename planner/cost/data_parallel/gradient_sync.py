@@ -13,21 +13,22 @@ from planner.cost.data_parallel import bucketing
 from planner.cost.data_parallel.compression import CODECS, Bucket
 from planner.cost.data_parallel.gradient_tensors import tensors_of
 from planner.cost.data_parallel.sharding import copies_reduction, shards_reduction
-from planner.cost.layer.layer_cost import contention_of
 from planner.cost.layer.roofline import Kernels
-from planner.cost.memory.model_state import gathers_each_pass, gradient_bytes, reduces_each_pass
-from planner.cost.network.process_groups import Call, Site
+from planner.cost.memory.model_state import Sharding, WeightSplit, gathers_each_pass, gradient_bytes, reduces_each_pass
+from planner.cost.network.process_groups import Call, Placement
 from planner.cost.pricing import Pricing
+from planner.cost.workload import Workload, cached
 from planner.plan.layout import Layout
 from planner.plan.lossy import PERIODIC
 
 DEFAULT_BUCKET_PER_RANK = 1e6  # elements: Megatron grows its buckets so that each rank's share stays large
 # Moved per parameter at each exchange: the weights are packed and unpacked, and DiLoCo also takes its outer step.
 AVERAGING_BYTES = {"local-sgd": 24, "diloco": 64}
+FAIR_SHARE = 0.5  # of a link, what each of two streams gets while both use it
 MOST_QUEUED = 256  # buckets that are queued one by one; more are taken in runs
 
 
-class Load(NamedTuple):
+class StepTraffic(NamedTuple):
     """What a stage sends once a step, whenever it does."""
 
     reductions: tuple[Call, ...]
@@ -58,72 +59,86 @@ class Task(NamedTuple):
     end_s: float
 
 
-def load_of(pricing: Pricing, site: Site, layout: Layout, dense: float, routed: float) -> Load:
-    """For so many trained parameters of each kind."""
-    software, reductions, gathers = pricing.software, [], []
-    reduced_bytes = gradient_bytes(software, pricing.job, layout)
+def step_traffic(pricing: Pricing, placement: Placement, layout: Layout, dense: float, routed: float) -> StepTraffic:
+    """What a stage with so many trained parameters of each kind sends once a step."""
+    software = pricing.software
+    sharding = Sharding.of(layout)
+    reduced_bytes = gradient_bytes(software, pricing.job, sharding)
     if layout.sync in PERIODIC:
-        return _averaging(pricing, site, layout, dense + routed)
+        return _averaging(pricing, placement, layout, dense + routed)
     if layout.compression != "none" and software.sharding == "fsdp":
-        return _hooked(pricing, site, layout, dense + routed)
+        return _hooked(pricing, placement, layout, dense + routed)
     if layout.buckets:
-        sizes = listed_buckets(pricing, layout)
-        return Load(tuple(copies_reduction(layout, site.dense.copies, size * reduced_bytes) for size in sizes), ())
-    each_pass = reduces_each_pass(software, layout)
-    for elements, sharing in ((dense, site.dense), (routed, site.routed)):
+        sizes = listed_buckets(pricing, layout.bucket_caps_mib)
+        return StepTraffic(
+            tuple(copies_reduction(sharding, placement.dense.copies, size * reduced_bytes) for size in sizes), ()
+        )
+    each_pass = reduces_each_pass(software, sharding)
+    reductions = []
+    gathers = []
+    for elements, sharing in ((dense, placement.dense), (routed, placement.routed)):
         if not elements or (each_pass and software.sharding == "fsdp"):
             continue
         buckets = ceil(elements / bucket_elements(pricing, layout))
-        size, calls = elements / buckets, []
-        if not each_pass:
-            calls.append(shards_reduction(pricing, layout, sharing.shards, size * reduced_bytes))
-        calls.append(copies_reduction(layout, sharing.copies, size * reduced_bytes / sharing.shards.ranks))
+        size = elements / buckets
+        calls = [] if each_pass else [shards_reduction(software, sharding, sharing.shards, size * reduced_bytes)]
+        calls.append(copies_reduction(sharding, sharing.copies, size * reduced_bytes / sharing.shards.ranks))
         reductions += [call._replace(times=buckets) for call in calls if call.group.ranks > 1]
-        if sharing.shards.ranks > 1 and not gathers_each_pass(software, layout):
+        if sharing.shards.ranks > 1 and not gathers_each_pass(software, sharding):
             size_bytes = size * pricing.element_bytes
             gathers.append(Call("weights", "all_gather", sharing.shards, size_bytes, layout.all_gather, buckets))
-    return Load(tuple(reductions), tuple(gathers))
+    return StepTraffic(tuple(reductions), tuple(gathers))
 
 
-def _hooked(pricing: Pricing, site: Site, layout: Layout, elements: float) -> Load:
+def _hooked(pricing: Pricing, placement: Placement, layout: Layout, elements: float) -> StepTraffic:
     """DDP with a communication hook, which compresses each bucket."""
-    tensors, group = tensors_of(pricing), site.dense.copies
+    tensors = tensors_of(pricing)
+    group = placement.dense.copies
     buckets = max(1, ceil(elements / bucket_elements(pricing, layout)))
-    low_rank, matrices = sum(each.low_rank for each in tensors), sum(each.low_rank < each.elements for each in tensors)
+    low_rank = sum(each.low_rank for each in tensors)
+    matrices = sum(each.low_rank < each.elements for each in tensors)
     bucket = Bucket(elements / buckets, 4, low_rank / buckets, matrices / buckets)
-    coded = CODECS[layout.compression](bucket, group.ranks, pricing.kernels(site.device))
+    coded = CODECS[layout.compression](bucket, group.ranks, pricing.kernels(placement))
     calls = (Call("gradients", op, group, size, getattr(layout, op), buckets) for op, size in coded.messages)
-    return Load(tuple(calls), (), buckets * coded.coding_s)
+    return StepTraffic(tuple(calls), (), buckets * coded.coding_s)
 
 
-def _averaging(pricing: Pricing, site: Site, layout: Layout, elements: float) -> Load:
+def _averaging(pricing: Pricing, placement: Placement, layout: Layout, elements: float) -> StepTraffic:
     """The copies sum their fp32 weights once a period, and every step bears its share of that."""
-    owned = elements / site.dense.shards.ranks
-    call = copies_reduction(layout, site.dense.copies, 4 * owned)._replace(times=1 / layout.sync_period)
-    return Load((call,), (), outer_step_s(pricing.kernels(site.device), layout.sync, owned) / layout.sync_period)
+    owned = elements / placement.dense.shards.ranks
+    call = copies_reduction(Sharding.of(layout), placement.dense.copies, 4 * owned)._replace(
+        times=1 / layout.sync_period
+    )
+    return StepTraffic((call,), (), outer_step_s(pricing.kernels(placement), layout.sync, owned) / layout.sync_period)
 
 
 def outer_step_s(kernels: Kernels, sync: str, elements: float) -> float:
     return kernels.stream_s(AVERAGING_BYTES.get(sync, 0) * elements, 0)
 
 
-def listed_buckets(pricing: Pricing, layout: Layout) -> list[float]:
-    """The elements of each bucket that DDP makes under the layout's list of caps, in the order that they are sent."""
-    buckets: list[float] | None = pricing.memo.get(key := ("buckets", layout.buckets))
-    if buckets is None:
-        elements = [tensor.elements for tensor in tensors_of(pricing)]
-        caps = [cap_mib * 2**20 / 4 for cap_mib in layout.bucket_caps_mib]
-        buckets = pricing.memo[key] = bucketing.summed(elements, bucketing.ends_under(elements, caps))
-    return buckets
+@cached
+def listed_buckets(workload: Workload, caps_mib: tuple[float, ...]) -> list[float]:
+    """The elements of each bucket that DDP makes under this list of caps, in the order that they are sent."""
+    elements = [tensor.elements for tensor in tensors_of(workload)]
+    caps = [cap_mib * 2**20 / 4 for cap_mib in caps_mib]
+    return bucketing.summed(elements, bucketing.ends_under(elements, caps))
 
 
 def bucket_elements(pricing: Pricing, layout: Layout) -> float:
+    """The gradients that one bucket holds."""
     software = pricing.software
     if layout.bucket_mib:
         return layout.bucket_mib * 2**20 / gradient_bytes(software, pricing.job, layout)
     if software.sharding == "fsdp" and layout.zero:  # one block at a time
-        blocks = (unit for unit in pricing.unit_counts if unit.role == "block")
-        return max(1, *(counts.trained for unit in blocks for counts in pricing.parameters(unit, layout)))
+        blocks = (layer_type for layer_type in pricing.type_counts if layer_type.role == "block")
+        return max(
+            1,
+            *(
+                counts.trained
+                for layer_type in blocks
+                for counts in pricing.parameters(layer_type, WeightSplit.of(layout))
+            ),
+        )
     if software.gradient_buffer and not layout.overlap_grads and not software.bucket_copies:
         return float(2**40)  # the whole buffer at once
     return max(software.bucket_elements, DEFAULT_BUCKET_PER_RANK * layout.replicas * software.overlap_gather)
@@ -154,27 +169,30 @@ def exposed_s(
         overhang_s = max(overhang_s, _queued_s(layout, calls, layers, 1 - shared))
     last_bucket_s = calls[-1].time_s if layout.buckets else sum(call.time_s / call.times for call in calls)
     overhang_s = min(total_s, max(overhang_s, last_bucket_s))
-    contention = contention_of(pricing, calls[0].group) + (0 if layout.priority else shared / 2)
+    contention = pricing.contention(calls[0].group) + (0 if layout.priority else FAIR_SHARE * shared)
     return overhang_s + min(1, contention) * (total_s - overhang_s)
 
 
 def _queued_s(layout: Layout, calls: Sequence[Call], layers: Sequence[Ready], free: float) -> float:
     """The overhang when each bucket waits until it is full. At a trainer's own size that wait is left to the fit."""
     if layout.buckets:
-        sizes, times_s = [call.size_bytes for call in calls], [call.time_s for call in calls]
+        sizes = [call.size_bytes for call in calls]
+        times_s = [call.time_s for call in calls]
     else:
         count = min(MOST_QUEUED, round(max(call.times for call in calls)))
-        sizes, times_s = [1.0] * count, [sum([call.time_s for call in calls]) / count] * count
+        sizes = [1.0] * count
+        times_s = [sum([call.time_s for call in calls]) / count] * count
     left = 1 - np.cumsum(sizes) / sum(sizes)  # the share of the load that is still to come when each is full
     starts = list(accumulate((layer.share for layer in layers), initial=0.0))[:-1]
     covers_s = np.interp(left, starts, [layer.cover_s * free for layer in layers])
     return float(bucketing.finish_s(-covers_s, times_s))
 
 
-def tasks_of(load: Load, exposed_reduce_s: float) -> list[Task]:
+def tasks_of(traffic: StepTraffic, exposed_reduce_s: float) -> list[Task]:
     """The reductions as the timeline shows them, ending when the stage has waited them out."""
-    tasks, start_s = [], exposed_reduce_s - load.reduce_s
-    for call in load.reductions:
+    tasks = []
+    start_s = exposed_reduce_s - traffic.reduce_s
+    for call in traffic.reductions:
         tasks.append(Task(call.op, start_s, start_s + call.time_s))
         start_s += call.time_s
     return tasks

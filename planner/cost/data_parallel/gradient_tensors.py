@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from planner.cost.layer.kinds import Unit, adapter_parameters
-from planner.cost.pricing import Pricing
+from planner.cost.layer.layer_types import LayerType
+from planner.cost.layer.operators import kind_of
+from planner.cost.layer.operators.matmul import adapter_parameters
+from planner.cost.workload import Workload, cached
 from planner.model.graph import Op
 from planner.plan.lossy import POWERSGD_RANK
 
@@ -16,7 +18,7 @@ POWERSGD_LEAST_SAVING = 2  # a matrix that would shrink by less is sent whole, a
 class Tensor(NamedTuple):
     elements: float
     low_rank: float  # the values that PowerSGD sends for it
-    unit: int  # the index of its layer
+    layer: int  # its index
     before: float  # the share of that layer's work that lies before it in the forward pass
 
 
@@ -25,34 +27,33 @@ def low_rank_values(rows: float, columns: float) -> float:
     return factors if factors * POWERSGD_LEAST_SAVING < rows * columns else rows * columns
 
 
-def tensors_of(pricing: Pricing) -> Sequence[Tensor]:
-    """A tied weight is finished by the layer that owns it, which is the earlier one."""
-    tensors: list[Tensor] | None = pricing.memo.get(("tensors",))
-    if tensors is None:
-        own = {unit: list(_of_unit(pricing, unit)) for unit in pricing.unit_counts}
-        forward = [each._replace(unit=index) for index, unit in enumerate(pricing.units) for each in own[unit]]
-        tensors = pricing.memo["tensors",] = forward[::-1]
-    return tensors
+@cached
+def tensors_of(workload: Workload) -> Sequence[Tensor]:
+    """The model's gradients, last layer first. A tied weight is finished by the layer that owns it, the earlier one."""
+    own = {layer_type: list(_of_layer(workload, layer_type)) for layer_type in workload.type_counts}
+    layers = enumerate(workload.layer_types)
+    return [tensor._replace(layer=index) for index, layer_type in layers for tensor in own[layer_type]][::-1]
 
 
-def _of_unit(pricing: Pricing, unit: Unit) -> Iterator[Tensor]:
-    ops = unit.body.ops
-    work = [op.rows.at(pricing.seq_len) * op.width_in * op.width_out * (op.kind in ("matmul", "conv")) for op in ops]
-    total, done = sum(work) or 1, 0.0
-    for op, own in zip(ops, work, strict=True):
-        for rows, columns in shapes_of(op, unit, pricing.job.adapter_rank):
+def _of_layer(workload: Workload, layer_type: LayerType) -> Iterator[Tensor]:
+    ops = layer_type.body.ops
+    flops = [kind_of(op).forward_flops(op, workload.job) * kind_of(op).has_weight_matrix for op in ops]
+    total = sum(flops) or 1
+    done = 0.0
+    for op, own in zip(ops, flops, strict=True):
+        for rows, columns in shapes_of(op, layer_type, workload.job.adapter_rank):
             yield Tensor(rows * columns, low_rank_values(rows, columns), 0, done / total)
         done += own
 
 
-def shapes_of(op: Op, unit: Unit, adapter_rank: int) -> list[tuple[float, float]]:
-    """Each part has a matrix, and a bias if there are parameters left. A layer's experts are stacked in one."""
-    if unit.training == "adapted" and adapter_parameters(op, adapter_rank):
+def shapes_of(op: Op, layer_type: LayerType, adapter_rank: int) -> list[tuple[float, float]]:
+    """The shapes of an operator's trained tensors: a matrix for each part, all experts stacked, and any biases."""
+    if layer_type.training == "adapted" and adapter_parameters(op, adapter_rank):
         return [(adapter_rank, op.width_in), (op.width_out / op.parts, adapter_rank)] * op.parts
-    if unit.training != "trained" or not op.parameters:
+    if layer_type.training != "trained" or not op.parameters:
         return []
     rows = op.width_out * max(1, op.experts)
-    if op.kind in ("matmul", "conv", "embedding") and op.parameters >= rows * op.width_in:
+    if (kind_of(op).has_weight_matrix or op.kind == "embedding") and op.parameters >= rows * op.width_in:
         bias = (op.parameters - rows * op.width_in) / op.parts
         return [(rows / op.parts, op.width_in), *[(1, bias)] * (bias > 0)] * op.parts
     vectors = 2 if op.parameters == 2 * op.width_out else 1  # a norm's scale and shift

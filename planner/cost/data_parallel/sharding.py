@@ -5,19 +5,22 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from planner.cost.data_parallel import zeropp
-from planner.cost.layer.kinds import Unit
-from planner.cost.memory.model_state import gathers_each_pass, gradient_bytes, reduces_each_pass
-from planner.cost.network.process_groups import Call, Group, Site, algorithm_for
-from planner.cost.pricing import Pricing
-from planner.plan.layout import Layout
+from planner.cost.layer.layer_types import LayerType
+from planner.cost.memory.model_state import Sharding, gathers_each_pass, gradient_bytes, reduces_each_pass
+from planner.cost.network.process_groups import Call, Group, Placement
+from planner.cost.software import Software
+from planner.cost.workload import Workload, cached
 from planner.plan.lossy import PERIODIC
+
+WIDENING_COPIES = 1.75  # ZeRO++ reads a gathered weight in 8 bits and writes it in 16: 3 more bytes to the copy's 4
+CAST_STREAMS = 1.5  # an fp32 shard is read, and written at half its size
 
 
 class Sharded(NamedTuple):
     """Per micro-batch, whatever its size."""
 
-    gather_s: float
-    regather_s: float
+    gather_s: float  # before the forward pass
+    late_s: float  # beside the backward pass: the second gather and the reduction
     reduce_s: float
     forward_copy_s: float  # out of the gather's buffer
     backward_copy_s: float
@@ -27,98 +30,114 @@ class Sharded(NamedTuple):
     backward_host_bytes: float
     resident_bytes: float
     working_bytes: float
-    unborn_bytes: float  # gradients that, in a step of one micro-batch, appear only as the activations are freed
+    late_gradient_bytes: float  # gradients that, in a step of one micro-batch, appear only as activations are freed
     calls: tuple[Call, ...]
 
 
-def sharded(pricing: Pricing, unit: Unit, site: Site, layout: Layout, reshard: bool) -> Sharded:
-    state = pricing.state(unit, site, layout)
-    key = (
-        id(state), reshard, layout.all_reduce, layout.all_gather, layout.reduce_scatter, layout.in_network,
-        layout.compression,
-    )  # fmt: skip
-    if (known := pricing.memo.get(key)) is None:
-        known = pricing.memo[key] = _sharded(pricing, unit, site, layout, reshard)
-    return known
+class _Calls(NamedTuple):
+    gather: list[Call]  # for the forward pass
+    regather: list[Call]  # for the backward pass
+    reduce: list[Call]
 
 
-def _sharded(pricing: Pricing, unit: Unit, site: Site, layout: Layout, frees: bool) -> Sharded:
-    software, state, owned = pricing.software, pricing.state(unit, site, layout), pricing.parameters(unit, layout)
-    trains = unit.training != "frozen"
-    reshard = frees and trains and (unit.role == "block" or software.sharding == "zero")
-    gather, regather, reduce = _calls(pricing, unit, site, layout, reshard)
-    copy_s = pricing.kernels(site.device).stream_s(2 * state.gathered_bytes, 0)
-    quantising_s = 0.0
-    if layout.compression == "zero++":  # gathered weights are widened again; gradients are quantised twice and summed
-        copy_s, quantising_s = 1.75 * copy_s, copy_s
-    hooks_s = pricing.constants.sharding_launch_s * pricing.cluster.calibration.host_scale
-    cast_s = packing_s = 0.0
+@cached
+def sharded(
+    workload: Workload, layer_type: LayerType, placement: Placement, sharding: Sharding, frees: bool
+) -> Sharded:
+    """The cost of sharding one layer. `frees` is whether gathered weights are freed after the forward pass."""
+    software = workload.software
+    kernels = workload.kernels(placement)
+    state = workload.state(layer_type, placement, sharding)
+    owned = workload.parameters(layer_type, sharding.split)
+    has_backward = layer_type.training != "frozen"
+    regathers = frees and has_backward and (layer_type.role == "block" or software.sharding == "zero")
+    calls = _calls(workload, layer_type, placement, sharding, regathers)
+    # A whole gradient in the type that it is computed in, and its copy in the type that it is reduced in.
+    whole_gradient_bytes = owned.trained * (workload.element_bytes + gradient_bytes(software, workload.job, sharding))
+
+    gather_copy_s = kernels.stream_s(2 * state.gathered_bytes, kernels=0)
+    reduce_copy_s = 0.0
+    if sharding.compression == "zero++":  # gradients are quantised twice and summed
+        reduce_copy_s = gather_copy_s
+        gather_copy_s *= WIDENING_COPIES
     if state.gathered_bytes and software.sharding == "fsdp":  # shards are cast to be gathered; gradients are packed
-        trained, kernels = owned[0].trained + owned[1].trained, pricing.kernels(site.device)
-        packed_bytes = trained * (pricing.element_bytes + gradient_bytes(software, pricing.job, layout))
-        cast_s = kernels.stream_s(1.5 * state.gradient_bytes, 0)
-        packing_s = kernels.stream_s(packed_bytes + 3 * state.gradient_bytes, 0)
+        gather_copy_s += kernels.stream_s(CAST_STREAMS * state.gradient_bytes, kernels=0)
+        reduce_copy_s += kernels.stream_s(whole_gradient_bytes + 3 * state.gradient_bytes, kernels=0)
 
-    out_bytes = back_bytes = working_bytes = 0.0
-    if layout.offload in ("optimizer", "parameters") and reduces_each_pass(software, layout):
-        out_bytes = state.gathered_bytes / site.dense.shards.ranks * (layout.offload == "parameters")
-        gradients = owned[0].trained / site.dense.shards.ranks + owned[1].trained / site.routed.shards.ranks
-        back_bytes = out_bytes * reshard + 4 * gradients
-    if state.gathered_bytes:  # this layer's and the next one's weights, and its whole gradient with the reduced copy
-        gradient_size = pricing.element_bytes + gradient_bytes(software, pricing.job, layout)
-        working_bytes = state.gathered_bytes * (1 + reshard) + (owned[0].trained + owned[1].trained) * gradient_size
-    kept_bytes = 0 if reshard or (frees and not trains) else state.gathered_bytes
+    forward_host_bytes = backward_host_bytes = 0.0
+    if sharding.offloads_optimizer and reduces_each_pass(software, sharding):
+        if sharding.offload == "parameters":
+            forward_host_bytes = state.gathered_bytes / placement.dense.shards.ranks
+        gradients = owned.dense.trained / placement.dense.shards.ranks
+        gradients += owned.routed.trained / placement.routed.shards.ranks
+        backward_host_bytes = forward_host_bytes * regathers + 4 * gradients
+
+    working_bytes = 0.0
+    if state.gathered_bytes:  # this layer's weights and the next one's
+        working_bytes = state.gathered_bytes * (1 + regathers) + whole_gradient_bytes
+    is_freed = regathers or (frees and not has_backward)
+    kept_bytes = 0 if is_freed else state.gathered_bytes
+    hooks_s = workload.constants.sharding_launch_s * workload.calibration.host_scale
+    reduce_s = sum([call.time_s for call in calls.reduce])
     return Sharded(
-        sum([call.time_s for call in gather]),
-        sum([call.time_s for call in regather]),
-        sum([call.time_s for call in reduce]),
-        copy_s + cast_s,
-        (copy_s + cast_s) * reshard + packing_s + quantising_s,
-        hooks_s * bool(state.gathered_bytes),
-        hooks_s * (bool(reduce) + bool(regather)),
-        out_bytes,
-        back_bytes,
-        state.weight_bytes + state.gradient_bytes + state.optimizer_bytes + kept_bytes,
-        working_bytes,
-        state.gradient_bytes if layout.zero and not software.gradient_buffer else 0,
-        (*gather, *regather, *reduce),
+        gather_s=sum([call.time_s for call in calls.gather]),
+        late_s=sum([call.time_s for call in calls.regather]) + reduce_s,
+        reduce_s=reduce_s,
+        forward_copy_s=gather_copy_s,
+        backward_copy_s=gather_copy_s * regathers + reduce_copy_s,
+        forward_host_s=hooks_s * bool(state.gathered_bytes),
+        backward_host_s=hooks_s * (bool(calls.reduce) + bool(calls.regather)),
+        forward_host_bytes=forward_host_bytes,
+        backward_host_bytes=backward_host_bytes,
+        resident_bytes=state.weight_bytes + state.gradient_bytes + state.optimizer_bytes + kept_bytes,
+        working_bytes=working_bytes,
+        late_gradient_bytes=state.gradient_bytes if sharding.zero and not software.gradient_buffer else 0,
+        calls=(*calls.gather, *calls.regather, *calls.reduce),
     )
 
 
 def _calls(
-    pricing: Pricing, unit: Unit, site: Site, layout: Layout, reshard: bool
-) -> tuple[list[Call], list[Call], list[Call]]:
-    """Per micro-batch: the gather for the forward pass, that for the backward pass, and the gradients' reduction."""
-    gather, regather, reduce = [], [], []
-    software = pricing.software
-    if layout.compression == "zero++":
-        elements, (shards, _, local) = sum(each.trained for each in pricing.parameters(unit, layout)), site.dense
-        again = zeropp.gathers(layout, local if layout.local_weights else shards, elements) * reshard
-        return zeropp.gathers(layout, shards, elements), again, zeropp.reductions(pricing, unit, layout, shards)
-    if reduces_each_pass(software, layout):
-        reduced_bytes = gradient_bytes(software, pricing.job, layout)
-        for counts, sharing in zip(pricing.parameters(unit, layout), (site.dense, site.routed), strict=True):
-            whole_bytes = counts.trained * pricing.element_bytes + counts.frozen_bytes
-            whole_bytes -= counts.fp8 if counts.trained else 0  # fp8 weights are cast before they are gathered
-            if whole_bytes and gathers_each_pass(software, layout):
-                gather.append(Call("weights", "all_gather", sharing.shards, whole_bytes, layout.all_gather))
-                if reshard:
-                    group = sharing.local if layout.local_weights else sharing.shards
-                    regather.append(Call("weights", "all_gather", group, whole_bytes, layout.all_gather))
-            if counts.trained:
-                size_bytes = counts.trained * reduced_bytes
-                reduce.append(shards_reduction(pricing, layout, sharing.shards, size_bytes))
-                if software.sharding == "fsdp" and sharing.copies.ranks > 1 and layout.sync not in PERIODIC:
-                    reduce.append(copies_reduction(layout, sharing.copies, size_bytes / sharing.shards.ranks))
-    return gather, regather, reduce
+    workload: Workload, layer_type: LayerType, placement: Placement, sharding: Sharding, regathers: bool
+) -> _Calls:
+    """The collectives of one micro-batch."""
+    software = workload.software
+    owned = workload.parameters(layer_type, sharding.split)
+    algorithm = sharding.algorithms.all_gather
+    if sharding.compression == "zero++":
+        dense = placement.dense
+        second_group = dense.local if sharding.local_weights else dense.shards
+        return _Calls(
+            gather=zeropp.gathers(dense.shards, owned.trained, algorithm),
+            regather=zeropp.gathers(second_group, owned.trained, algorithm) * regathers,
+            reduce=zeropp.reductions(workload, layer_type, placement, sharding),
+        )
+    calls = _Calls([], [], [])
+    if not reduces_each_pass(software, sharding):
+        return calls
+    for counts, sharing in zip(owned, (placement.dense, placement.routed), strict=True):
+        whole_bytes = counts.trained * workload.element_bytes + counts.frozen_bytes
+        whole_bytes -= counts.quantised if counts.trained else 0  # fp8 weights are cast before they are gathered
+        if whole_bytes and gathers_each_pass(software, sharding):
+            calls.gather.append(Call("weights", "all_gather", sharing.shards, whole_bytes, algorithm))
+            if regathers:
+                group = sharing.local if sharding.local_weights else sharing.shards
+                calls.regather.append(Call("weights", "all_gather", group, whole_bytes, algorithm))
+        if counts.trained:
+            size_bytes = counts.trained * gradient_bytes(software, workload.job, sharding)
+            calls.reduce.append(shards_reduction(software, sharding, sharing.shards, size_bytes))
+            if software.sharding == "fsdp" and sharing.copies.ranks > 1 and sharding.sync not in PERIODIC:
+                calls.reduce.append(copies_reduction(sharding, sharing.copies, size_bytes / sharing.shards.ranks))
+    return calls
 
 
-def shards_reduction(pricing: Pricing, layout: Layout, group: Group, size_bytes: float) -> Call:
-    op = "reduce_scatter" if pricing.software.scatters_gradients or layout.zero == 3 else "all_reduce"
-    algorithm = "in-network" if layout.in_network in ("shards", "both") else algorithm_for(layout, op)
+def shards_reduction(software: Software, sharding: Sharding, group: Group, size_bytes: float) -> Call:
+    """The call that sums gradients over the ranks that share one copy of the state."""
+    op = "reduce_scatter" if software.scatters_gradients or sharding.zero == 3 else "all_reduce"
+    algorithm = "in-network" if sharding.in_network in ("shards", "both") else sharding.algorithms.for_op(op)
     return Call("gradients", op, group, size_bytes, algorithm)
 
 
-def copies_reduction(layout: Layout, group: Group, size_bytes: float) -> Call:
-    algorithm = "in-network" if layout.in_network in ("replicas", "both") else layout.all_reduce
+def copies_reduction(sharding: Sharding, group: Group, size_bytes: float) -> Call:
+    """The call that sums a shard of the gradients over the copies of the state."""
+    algorithm = "in-network" if sharding.in_network in ("replicas", "both") else sharding.algorithms.all_reduce
     return Call("gradients", "all_reduce", group, size_bytes, algorithm)

@@ -9,7 +9,7 @@ from math import ceil, inf, log, sqrt
 from typing import Literal, NamedTuple
 
 from planner.cost.data_parallel import bucketing
-from planner.cost.data_parallel.architectures import Hosting, Transfer, Wires
+from planner.cost.data_parallel.architectures import Hosting, Message, ReplicaNetwork
 from planner.cost.data_parallel.compression import Bucket, Codec, uncompressed
 from planner.cost.data_parallel.gradient_sync import outer_step_s
 from planner.cost.data_parallel.gradient_tensors import Tensor, tensors_of
@@ -33,7 +33,7 @@ class Exchange(NamedTuple):
     sync: str = "synchronous"
 
 
-class Outcome(NamedTuple):
+class ExchangeCost(NamedTuple):
     step_time_s: float
     exposed_s: float
     coding_s: float
@@ -47,7 +47,7 @@ class Replicas:
     """Whole copies of a model, one on each device. `step` is their layout as the cost model prices it."""
 
     step: Step
-    wires: Wires
+    network: ReplicaNetwork
     servers: int
     jitter: float  # the deviation of one device's passes, over their mean
 
@@ -73,13 +73,15 @@ class Replicas:
     def _before_s(self, name: str) -> list[float]:
         times_s = [getattr(cost, name) for _, cost in self.step.stages[0].chunks[0].layers]
         starts_s = list(accumulate(times_s, initial=0.0))
-        return [starts_s[each.unit] + each.before * times_s[each.unit] for each in self.tensors]
+        return [starts_s[each.layer] + each.before * times_s[each.layer] for each in self.tensors]
 
     @cached_property
     def mean_passes_s(self) -> float:
         """At the devices' mean rate. The cost model's own passes are those of the slowest kind."""
         pricing, cluster = self.step.pricing, self.step.pricing.cluster
-        rates = [(g.nodes, pricing.kernels(g.device or cluster.device).flops_per_s) for g in cluster.groups] or [(1, 1)]
+        rates = [(g.nodes, pricing.kernels_on(g.device or cluster.device).flops_per_s) for g in cluster.groups] or [
+            (1, 1)
+        ]
         slowest = min(rate for _, rate in rates) * sum(n for n, _ in rates) / sum(n * rate for n, rate in rates)
         return self.step.phases_s["passes"] * slowest
 
@@ -93,16 +95,16 @@ class Replicas:
         return pinned if pinned > 1 and sync in PERIODIC else usual_period(sync)
 
 
-def outcome_of(replicas: Replicas, exchange: Exchange) -> Outcome:
+def exchange_cost(replicas: Replicas, exchange: Exchange) -> ExchangeCost:
     if exchange.schedule != "merged":
-        return _outcome(replicas, exchange, _ends(replicas, exchange))
+        return _cost(replicas, exchange, _ends(replicas, exchange))
     rivals = (_ends(replicas, exchange._replace(schedule=each)) for each in ("none", "buckets", "tensors"))
-    return min(_outcome(replicas, exchange, ends) for ends in (merged_ends(replicas), *rivals))
+    return min(_cost(replicas, exchange, ends) for ends in (merged_ends(replicas), *rivals))
 
 
 def merged_ends(replicas: Replicas) -> list[int]:
     def message_s(size_bytes: float) -> float:
-        return replicas.wires.collective("all_reduce", size_bytes).time_s
+        return replicas.network.collective("all_reduce", size_bytes).time_s
 
     return bucketing.optimal_ends(replicas.sizes_bytes, replicas.ready_s, message_s)
 
@@ -114,9 +116,9 @@ def _ends(replicas: Replicas, exchange: Exchange) -> list[int]:
     return [count] if exchange.schedule == "none" else list(range(1, count + 1))
 
 
-def _outcome(replicas: Replicas, exchange: Exchange, ends: list[int]) -> Outcome:
-    pricing, tensors, site = replicas.step.pricing, replicas.tensors, replicas.step.stages[0].site
-    kernels = pricing.kernels(site.device)
+def _cost(replicas: Replicas, exchange: Exchange, ends: list[int]) -> ExchangeCost:
+    pricing, tensors, placement = replicas.step.pricing, replicas.tensors, replicas.step.stages[0].placement
+    kernels = pricing.kernels(placement)
     columns = zip(*((each.elements, each.low_rank, each.low_rank < each.elements) for each in tensors), strict=True)
     buckets = [Bucket(n, 4, *rest) for n, *rest in zip(*(bucketing.summed(c, ends) for c in columns), strict=True)]
     known = {bucket: _sent(replicas, exchange, bucket, kernels) for bucket in set(buckets)}
@@ -134,14 +136,14 @@ def _outcome(replicas: Replicas, exchange: Exchange, ends: list[int]) -> Outcome
     late_s = max(0, late_s)
     exposed_s = late_s + sum(stolen_s) * max(0, 1 - late_s / sum(times_s))
     if exchange.architecture != "all-reduce":
-        exposed_s += replicas.wires.round_trip_s
+        exposed_s += replicas.network.round_trip_s
 
     period = replicas.period(exchange.sync)
     coding_s = sum(codings_s) + outer_step_s(kernels, exchange.sync, sum(each.elements for each in buckets))
     stragglers_s = straggling_s(replicas, exchange.sync)
     step_time_s = replicas.alone_s + stragglers_s + (exposed_s + coding_s) / period
     sizes_bytes = [4 * each.elements for each in buckets]
-    return Outcome(
+    return ExchangeCost(
         step_time_s, exposed_s / period, coding_s / period, stragglers_s, sum(sent_bytes) / period, sizes_bytes
     )
 
@@ -152,22 +154,22 @@ def _largest_message_bytes(exchange: Exchange) -> float:
     return BYTESCHEDULER_CREDIT_BYTES if exchange.schedule == "priorities" else inf
 
 
-def _sent(replicas: Replicas, exchange: Exchange, bucket: Bucket, kernels: Kernels) -> tuple[Transfer, float]:
+def _sent(replicas: Replicas, exchange: Exchange, bucket: Bucket, kernels: Kernels) -> tuple[Message, float]:
     """A bucket's messages together, and the time to encode and decode them. Each part pays a message's latency."""
-    coded = exchange.codec(bucket, replicas.wires.world.ranks, kernels)
+    coded = exchange.codec(bucket, replicas.network.world.ranks, kernels)
     rows = []
     for op, size_bytes in coded.messages:
         parts = max(1, ceil(size_bytes / _largest_message_bytes(exchange)))
         rows.append([parts * value for value in _message(replicas, exchange, op, size_bytes / parts)])
-    return Transfer(*map(sum, zip(*rows, strict=True))), coded.coding_s
+    return Message(*map(sum, zip(*rows, strict=True))), coded.coding_s
 
 
-def _message(replicas: Replicas, exchange: Exchange, op: str, size_bytes: float) -> Transfer:
+def _message(replicas: Replicas, exchange: Exchange, op: str, size_bytes: float) -> Message:
     if exchange.architecture == "all-reduce":
-        return replicas.wires.collective(op, size_bytes)
+        return replicas.network.collective(op, size_bytes)
     if exchange.architecture == "gossip":
-        return replicas.wires.gossiped(size_bytes)
-    return replicas.wires.served(size_bytes, exchange.architecture, replicas.servers)
+        return replicas.network.gossiped(size_bytes)
+    return replicas.network.served(size_bytes, exchange.architecture, replicas.servers)
 
 
 def straggling_s(replicas: Replicas, sync: str) -> float:
@@ -178,7 +180,7 @@ def straggling_s(replicas: Replicas, sync: str) -> float:
     """
     if sync == "asp":
         return 0
-    span = replicas.wires.span
+    span = replicas.network.span
     awaited = min(span.ranks, 2 * span.local if span.nodes > 1 else 2) if sync == "gossip" else span.ranks
     steps = STALENESS + 1 if sync == "ssp" else replicas.period(sync)
     slowest_s = replicas.step.phases_s["passes"] * (1 + replicas.jitter * sqrt(2 * log(awaited) / steps))

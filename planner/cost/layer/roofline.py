@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from planner.cluster.device import Device
 from planner.cost.constants import Constants
 from planner.cost.software import has_async_mma
-from planner.plan.job import AttentionKernel, Precision
+from planner.errors import PlannerError
+from planner.plan.job import AttentionKernel
+from planner.plan.precision import Precision, Quantisation
 
 CUDA_CORE_TILE = 64  # without tensor cores a smaller tile still keeps the arithmetic fed
 TILE = 128  # rows and columns of the output tile that one SM computes
@@ -17,45 +19,49 @@ ALIGNMENT_BYTES = 16  # of a matrix's rows, for the fast tensor-core kernels
 
 @dataclass(frozen=True, eq=False)
 class Kernels:
+    """The rates of one device at one precision."""
+
     device: Device
     constants: Constants
+    precision: Precision
     element_bytes: int  # of activations
-    flops_per_s: float  # of a large matmul
-    fp8_flops_per_s: float
+    flops_per_s: float  # of a large matmul in the precision's base type
+    quantised_flops_per_s: float  # the same with narrowed operands
     bytes_per_s: float
+    host_bytes_per_s: float  # over its link to the host, while all of the node's devices use theirs
     kernel_s: float
-    tensor_cores: bool = True
+    tensor_cores: bool
 
     def stream_s(self, size_bytes: float, kernels: float = 1) -> float:
-        """Elementwise kernels that move so many bytes between them."""
+        """The time of elementwise kernels that move so many bytes between them."""
         return size_bytes / (self.bytes_per_s * self.constants.streaming) + kernels * self.kernel_s
 
-    def matmul_s(self, rows: float, depth: float, columns: float, count: float = 1, *, fp8: bool = False) -> float:
-        """`count` products of rows × depth by depth × columns, in one kernel."""
+    def matmul_s(
+        self, rows: float, depth: float, columns: float, count: float = 1, quantisation: Quantisation | None = None
+    ) -> float:
+        """The time of `count` products of rows × depth by depth × columns, in one kernel."""
         constants = self.constants
         tile = TILE if self.tensor_cores else CUDA_CORE_TILE
         tail_waves = 0 if has_async_mma(self.device) else constants.tail_waves  # an H200 shows none
         idle_outputs = tail_waves * self.device.sms * tile * tile
         flops = 2 * (count * rows * columns * depth + idle_outputs * min(depth, SPLIT_DEPTH))
-        math_s = flops / (self.fp8_flops_per_s if fp8 else self.flops_per_s)
-        operand_bytes = 1 if fp8 else self.element_bytes
+        math_s = flops / (self.quantised_flops_per_s if quantisation else self.flops_per_s)
+        operand_bytes = quantisation.operand_bytes if quantisation else self.element_bytes
         moved_bytes = count * ((rows + columns) * depth * operand_bytes + rows * columns * self.element_bytes)
         memory_s = moved_bytes / (self.bytes_per_s * constants.streaming)
         unhidden = constants.matmul_traffic * self.tensor_cores  # CUDA cores are slow enough to hide every load
         return max(math_s, memory_s) + unhidden * min(math_s, memory_s) + self.kernel_s
 
-    @property
-    def conv_rate(self) -> float:
-        """Tensor cores need their operands rearranged and padded, which CUDA cores do not."""
-        return self.constants.conv_rate if self.tensor_cores else 1.0
-
     def alignment_slowdown(self, *widths: float) -> float:
+        """The time of a matmul with these widths, over that of an aligned one."""
         misaligned = self.element_bytes == 2 and any(round(width) * 2 % ALIGNMENT_BYTES for width in widths)
         older = self.constants.old_mma_rate if has_async_mma(self.device) else 1  # it falls back to Ampere's kernels
         return self.constants.misaligned / older if misaligned else 1.0
 
     def attention_flops_per_s(self, kernel: AttentionKernel) -> float:
-        constants, is_new = self.constants, has_async_mma(self.device)
+        """The rate of a fused attention kernel."""
+        constants = self.constants
+        is_new = has_async_mma(self.device)
         if kernel in ("flash3", "cudnn"):
             return self.flops_per_s * (constants.flash3_rate if is_new else constants.flash2_rate)
         rate = constants.flash1_rate if kernel == "flash1" else constants.flash2_rate
@@ -63,21 +69,25 @@ class Kernels:
 
 
 def kernels_of(device: Device, precision: Precision, constants: Constants, time_scale: float = 1) -> Kernels:
-    """At fp32, matmuls use TF32, at half the 16-bit rate, on the devices that have it: those with bf16."""
-    peak_tflops = device.fp16_tflops
-    if precision == "fp32":
-        peak_tflops = max(device.fp32_tflops, peak_tflops / 2) if device.bf16 else device.fp32_tflops
+    """The device's rates in a training step. `time_scale` is a calibration's factor on every kernel's time."""
+    tensor_cores = precision.uses_tensor_cores(device)
     throttled = getattr(constants, f"{device.architecture}_sustained", 1)
-    tensor_cores = precision != "fp32" or device.bf16
     sustained = constants.sustained * throttled if tensor_cores else 1
     reached = 1e12 * device.matmul_efficiency * sustained / time_scale
+    quantised_tflops = 0.0
+    if precision.quantisation:
+        if not (peak_tflops := precision.quantisation.peak_tflops(device)):
+            raise PlannerError("bad_value", f"The {device.name} has no {precision.name}.", "Use another precision.")
+        quantised_tflops = peak_tflops * constants.fp8_rate
     return Kernels(
         device,
         constants,
-        element_bytes=4 if precision == "fp32" else 2,
-        flops_per_s=peak_tflops * reached,
-        fp8_flops_per_s=(device.fp8_tflops * constants.fp8_rate if device.fp8_tflops else peak_tflops) * reached,
+        precision,
+        element_bytes=precision.element_bytes,
+        flops_per_s=precision.base_tflops(device) * reached,
+        quantised_flops_per_s=quantised_tflops * reached,
         bytes_per_s=device.memory_tb_s * 1e12 / time_scale,
+        host_bytes_per_s=device.host_gb_s * 1e9 * constants.host_link,
         kernel_s=constants.kernel_s * time_scale,
         tensor_cores=tensor_cores,
     )

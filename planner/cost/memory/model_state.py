@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from planner.cost.data_parallel.compression import STATE_BYTES
-from planner.cost.layer.kinds import Unit, adapter_parameters
-from planner.cost.layer.operators import NF4_BYTES
+from planner.cost.layer.layer_types import LayerType
+from planner.cost.layer.operators.matmul import NF4_BYTES, adapter_parameters
 from planner.cost.layer.roofline import Kernels
-from planner.cost.network.process_groups import Sharing
+from planner.cost.network.process_groups import Algorithms, Sharing
 from planner.cost.software import Software
 from planner.model.graph import Op
 from planner.plan.job import Job
@@ -20,14 +20,68 @@ NEWTON_SCHULZ_FLOPS = 30  # per parameter and row of a matrix's short side: five
 HOST_UPDATE_S = 0.22e-9  # per parameter on one two-socket host (ZeRO-Offload, arXiv 2101.06840, table 4)
 
 
+class WeightSplit(NamedTuple):
+    """The keys of a layout that decide which of a layer's weights a rank works with."""
+
+    tp: int
+    ep: int
+    etp: int
+    pipelined: bool
+
+    @classmethod
+    def of(cls, layout: Layout) -> WeightSplit:
+        return cls(layout.tp, layout.ep, layout.etp, layout.pp > 1)
+
+
+class Sharding(NamedTuple):
+    """The keys of a layout that decide how the replicas hold and exchange a layer's state."""
+
+    split: WeightSplit
+    replicated: bool
+    zero: int
+    local_weights: bool
+    offload: str
+    compression: str
+    sync: str
+    in_network: str
+    algorithms: Algorithms
+
+    @classmethod
+    def of(cls, layout: Layout) -> Sharding:
+        return cls(
+            WeightSplit.of(layout),
+            layout.replicas > 1,
+            layout.zero,
+            layout.local_weights,
+            layout.offload,
+            layout.compression,
+            layout.sync,
+            layout.in_network,
+            Algorithms.of(layout),
+        )
+
+    @property
+    def offloads_optimizer(self) -> bool:
+        return self.offload in ("optimizer", "parameters")
+
+
 class Parameters(NamedTuple):
     """Counts on one rank after tensor and expert splitting, before data-parallel sharding."""
 
     trained: float
     frozen: float
     frozen_bytes: float
-    fp8: float  # of either kind, in fp8 matmuls
+    quantised: float  # of either kind, in matmuls that narrow their operands
     short_side: float  # of the matrices, weighted by their size
+
+
+class LayerParameters(NamedTuple):
+    dense: Parameters
+    routed: Parameters
+
+    @property
+    def trained(self) -> float:
+        return self.dense.trained + self.routed.trained
 
 
 class State(NamedTuple):
@@ -39,81 +93,128 @@ class State(NamedTuple):
     update_s: float
 
 
-def parameters_of(ops: tuple[Op, ...], unit: Unit, job: Job, ways: int, pipelined: bool, ep: int = 1) -> Parameters:
-    """A tied weight counts again when a pipeline puts its second use on another stage."""
+class _Held(NamedTuple):
+    weight_bytes: float
+    gradient_bytes: float
+    optimizer_bytes: float
+
+
+def parameters_of(
+    ops: tuple[Op, ...], layer_type: LayerType, job: Job, ways: int, pipelined: bool, ep: int = 1
+) -> Parameters:
+    """One rank's share of these operators' parameters. A pipeline holds a tied weight again where it is used again."""
     total = adapters = matrices = short_side = 0.0
     for op in ops:
         share = 1 / (ep * (1 if op.split == "none" else ways))
         count = (op.parameters + op.tied_parameters * pipelined) * share
         total += count
         adapters += adapter_parameters(op, job.adapter_rank) * share
-        if op.kind == "matmul" and unit.role == "block":
+        if op.kind == "matmul" and layer_type.role == "block":
             matrices += count
             short_side += count * min(op.width_in, op.width_out / op.parts)
-    fp8 = matrices if job.precision == "fp8" else 0
-    if unit.training == "trained":
-        return Parameters(total, 0, 0, fp8, short_side / total if total else 0)
+    quantised = matrices if job.arithmetic.quantisation else 0
+    if layer_type.training == "trained":
+        return Parameters(total, 0, 0, quantised, short_side / total if total else 0)
     packed = matrices if job.adapter == "qlora" else 0
-    frozen_bytes = packed * NF4_BYTES + (total - packed) * (4 if job.precision == "fp32" else 2)
-    return Parameters(adapters if unit.training == "adapted" else 0, total, frozen_bytes, fp8, job.adapter_rank)
+    frozen_bytes = packed * NF4_BYTES + (total - packed) * job.arithmetic.element_bytes
+    trained = adapters if layer_type.training == "adapted" else 0
+    return Parameters(trained, total, frozen_bytes, quantised, job.adapter_rank)
 
 
-def uses_autocast(software: Software, job: Job, layout: Layout) -> bool:
-    """Without FSDP to cast them, the weights stay in fp32."""
-    return software.sharding == "fsdp" and layout.zero == 0 and job.precision != "fp32"
+def uses_autocast(software: Software, job: Job, zero: int) -> bool:
+    """Whether the weights stay in fp32, as they do without FSDP to cast them."""
+    return software.sharding == "fsdp" and zero == 0 and job.arithmetic.is_mixed
 
 
-def gradient_bytes(software: Software, job: Job, layout: Layout) -> int:
-    """Per element, as gradients are reduced."""
-    if layout.compression == "bf16" and software.gradient_buffer:  # the buffer itself is narrower
+def gradient_bytes(software: Software, job: Job, keys: Layout | Sharding) -> int:
+    """The bytes of one element of the gradients, as they are reduced."""
+    if keys.compression == "bf16" and software.gradient_buffer:  # the buffer itself is narrower
         return 2
-    wide = job.precision == "fp32" or job.precision in software.fp32_gradients or uses_autocast(software, job, layout)
-    return 4 if wide else 2
+    return 4 if software.keeps_fp32_gradients(job) or uses_autocast(software, job, keys.zero) else 2
 
 
-def gathers_each_pass(software: Software, layout: Layout) -> bool:
-    """FSDP in a pipeline keeps weights gathered for the whole step."""
-    return layout.zero == 3 if software.sharding == "zero" else layout.zero >= 1 and layout.pp == 1
+def gathers_each_pass(software: Software, sharding: Sharding) -> bool:
+    """Whether weights are gathered for every micro-batch. FSDP in a pipeline keeps them for the whole step."""
+    if software.sharding == "zero":
+        return sharding.zero == 3
+    return sharding.zero >= 1 and not sharding.split.pipelined
 
 
-def reduces_each_pass(software: Software, layout: Layout) -> bool:
-    return layout.zero >= 2 if software.sharding == "zero" else layout.zero >= 1 and layout.pp == 1
+def reduces_each_pass(software: Software, sharding: Sharding) -> bool:
+    """Whether gradients are reduced after every micro-batch."""
+    return sharding.zero >= 2 if software.sharding == "zero" else gathers_each_pass(software, sharding)
 
 
 def state_of(
-    counts: Parameters, sharing: Sharing, kernels: Kernels, software: Software, job: Job, layout: Layout, per_host: int
+    counts: Parameters,
+    sharing: Sharing,
+    kernels: Kernels,
+    software: Software,
+    job: Job,
+    sharding: Sharding,
+    ranks_per_host: int,
 ) -> State:
-    shards, element_bytes, trained = sharing.shards.ranks, kernels.element_bytes, counts.trained
-    moment_bytes, reduced_bytes = MOMENT_BYTES[job.optimizer], gradient_bytes(software, job, layout)
-    whole_bytes = trained * element_bytes + counts.frozen_bytes
-    each_pass = gathers_each_pass(software, layout)
-    if software.sharding == "fsdp":
-        weights, gradients = (4 * trained + counts.frozen_bytes) / shards, 4 * trained / shards
-        optimizer = moment_bytes * trained / shards
-        if layout.zero and not each_pass:
-            weights, gradients = weights + whole_bytes, gradients + reduced_bytes * trained
-        elif not layout.zero and layout.pp > 1 and layout.dp > 1:  # FSDP replicates a stage, and keeps its copy
-            weights *= 2
-    else:
-        weights = whole_bytes / (shards if each_pass else 1) + 2 * counts.fp8 * software.transformer_engine
-        weights += whole_bytes / sharing.local.ranks if layout.local_weights else 0
-        kept_bytes = reduced_bytes + element_bytes * (software.second_gradients and reduced_bytes > element_bytes)
-        gradients = kept_bytes * trained / (shards if layout.zero >= 2 else 1)
-        widened_bytes = 4 * (element_bytes < 4) + 4 * (reduced_bytes < 4)  # the master weight, and its gradient
-        optimizer = (moment_bytes + widened_bytes) * trained / shards
-    owned = trained / shards
-    optimizer += owned * (STATE_BYTES.get(layout.compression, 0) + STATE_BYTES.get(layout.sync, 0))
-    update_s = kernels.stream_s(owned * (UPDATE_BYTES + 2 * moment_bytes) + gradients, 0)
+    """What one rank holds of these parameters, and the time of its optimizer step."""
+    shards = sharing.shards.ranks
+    owned = counts.trained / shards
+    moment_bytes = MOMENT_BYTES[job.optimizer]
+    whole_bytes = counts.trained * kernels.element_bytes + counts.frozen_bytes
+    each_pass = gathers_each_pass(software, sharding)
+    held = (_under_fsdp if software.sharding == "fsdp" else _under_zero)(counts, sharing, software, job, sharding)
+    lossy_bytes = owned * (STATE_BYTES.get(sharding.compression, 0) + STATE_BYTES.get(sharding.sync, 0))
+    update_s = kernels.stream_s(owned * (UPDATE_BYTES + 2 * moment_bytes) + held.gradient_bytes, kernels=0)
     if job.optimizer == "muon":
         update_s += owned * NEWTON_SCHULZ_FLOPS * counts.short_side / kernels.flops_per_s
-    host = 0.0
-    if layout.offload in ("optimizer", "parameters"):
-        host, optimizer = owned * (moment_bytes + 8), 0
-        gradients = 0 if reduces_each_pass(software, layout) else gradients
-        copied_s = (
-            owned * (reduced_bytes + element_bytes) / (kernels.device.host_gb_s * 1e9 * kernels.constants.host_link)
-        )
-        update_s = copied_s + owned * per_host * HOST_UPDATE_S
-        if layout.offload == "parameters" and each_pass:
-            host, weights = host + (whole_bytes if software.sharding == "zero" else counts.frozen_bytes) / shards, 0
-    return State(weights, whole_bytes if each_pass else 0, gradients, optimizer, host, update_s)
+    state = State(
+        weight_bytes=held.weight_bytes,
+        gathered_bytes=whole_bytes if each_pass else 0,
+        gradient_bytes=held.gradient_bytes,
+        optimizer_bytes=held.optimizer_bytes + lossy_bytes,
+        host_bytes=0,
+        update_s=update_s,
+    )
+    if not sharding.offloads_optimizer:
+        return state
+
+    copied_bytes = owned * (gradient_bytes(software, job, sharding) + kernels.element_bytes)
+    state = state._replace(
+        gradient_bytes=0 if reduces_each_pass(software, sharding) else held.gradient_bytes,
+        optimizer_bytes=0,
+        host_bytes=owned * (moment_bytes + 8),  # with the master weight and its gradient
+        update_s=copied_bytes / kernels.host_bytes_per_s + owned * ranks_per_host * HOST_UPDATE_S,
+    )
+    if sharding.offload != "parameters" or not each_pass:
+        return state
+    moved_bytes = whole_bytes if software.sharding == "zero" else counts.frozen_bytes  # FSDP's are its master weights
+    return state._replace(weight_bytes=0, host_bytes=state.host_bytes + moved_bytes / shards)
+
+
+def _under_fsdp(counts: Parameters, sharing: Sharing, software: Software, job: Job, sharding: Sharding) -> _Held:
+    """The weights are fp32 shards, which are cast when they are gathered."""
+    shards = sharing.shards.ranks
+    weight_bytes = (4 * counts.trained + counts.frozen_bytes) / shards
+    gradients = 4 * counts.trained / shards
+    if sharding.zero and not gathers_each_pass(software, sharding):
+        weight_bytes += counts.trained * job.arithmetic.element_bytes + counts.frozen_bytes
+        gradients += counts.trained * gradient_bytes(software, job, sharding)
+    elif not sharding.zero and sharding.split.pipelined and sharding.replicated:
+        weight_bytes *= 2  # FSDP replicates a stage, and keeps its copy
+    return _Held(weight_bytes, gradients, MOMENT_BYTES[job.optimizer] * counts.trained / shards)
+
+
+def _under_zero(counts: Parameters, sharing: Sharing, software: Software, job: Job, sharding: Sharding) -> _Held:
+    """The weights are held in the type that they are used in, and the optimizer has a master copy."""
+    shards = sharing.shards.ranks
+    element_bytes = job.arithmetic.element_bytes
+    whole_bytes = counts.trained * element_bytes + counts.frozen_bytes
+    weight_bytes = whole_bytes / (shards if gathers_each_pass(software, sharding) else 1)
+    if software.transformer_engine:  # it keeps each narrowed weight, plain and transposed
+        weight_bytes += 2 * counts.quantised
+    if sharding.local_weights:
+        weight_bytes += whole_bytes / sharing.local.ranks
+
+    reduced_bytes = gradient_bytes(software, job, sharding)
+    kept_bytes = reduced_bytes + element_bytes * (software.second_gradients and reduced_bytes > element_bytes)
+    gradients = kept_bytes * counts.trained / (shards if sharding.zero >= 2 else 1)
+    widened_bytes = 4 * (element_bytes < 4) + 4 * (reduced_bytes < 4)  # the master weight, and its gradient
+    return _Held(weight_bytes, gradients, (MOMENT_BYTES[job.optimizer] + widened_bytes) * counts.trained / shards)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from planner.cost.data_parallel.gradient_sync import bucket_elements
-from planner.cost.memory.model_state import gradient_bytes
+from planner.cost.memory.model_state import WeightSplit, gradient_bytes
 from planner.cost.network.nccl_links import PCIE
-from planner.cost.network.process_groups import Group, Site
+from planner.cost.network.process_groups import Group, Placement
 from planner.cost.pricing import Pricing
 from planner.plan.layout import Layout
 
@@ -28,16 +28,19 @@ class Overhead(NamedTuple):
         return self.bucket_bytes + self.slack_bytes + self.outside_bytes
 
 
-def overhead_of(pricing: Pricing, site: Site, layout: Layout) -> Overhead:
-    constants, software = pricing.constants, pricing.software
+def overhead_of(pricing: Pricing, placement: Placement, layout: Layout) -> Overhead:
+    """What a stage's device holds whatever its layers are."""
+    constants = pricing.constants
+    software = pricing.software
     buckets = 0.0
     if software.bucket_copies and layout.replicas > 1:
         copies = software.bucket_copies if layout.overlap_grads else 1
-        trained = sum(n * sum(c.trained for c in pricing.parameters(u, layout)) for u, n in pricing.unit_counts.items())
+        split = WeightSplit.of(layout)
+        trained = sum(count * pricing.parameters(each, split).trained for each, count in pricing.type_counts.items())
         elements = min(bucket_elements(pricing, layout), trained / layout.pp)
         buckets = copies * elements * gradient_bytes(software, pricing.job, layout)
     outside = (constants.context_gib + pricing.cluster.calibration.memory_offset_gib) * GIB
-    outside += sum(communicator_bytes(pricing, group) for group in (*site.groups, pricing.placement.sends(layout)[0]))
+    outside += sum(communicator_bytes(pricing, group) for group in (*placement.groups, pricing.links(layout)[0]))
     outside += DEEPEP_BUFFER_BYTES * (layout.dispatcher == "deepep")
     if layout.overlap_tp and software.transformer_engine:
         outside += TP_OVERLAP_BUFFERS * _gathered_bytes(pricing, layout)
@@ -53,25 +56,17 @@ def communicator_bytes(pricing: Pricing, group: Group) -> float:
 
 
 def _gathered_bytes(pricing: Pricing, layout: Layout) -> float:
-    widest = max(unit.body.output.at(pricing.seq_len) for unit in pricing.unit_counts if unit.role == "block")
+    widest = max(
+        layer_type.body.output.at(pricing.seq_len) for layer_type in pricing.type_counts if layer_type.role == "block"
+    )
     return layout.tp * pricing.cut_bytes(widest, layout)
 
 
 def capacity_bytes(pricing: Pricing, layout: Layout, stage: int) -> float:
-    return pricing.placement.smallest_memory(layout, stage)[0] * GIB
-
-
-def swelling(pricing: Pricing) -> float:
-    """Reserved over allocated, for tensors that come and go during a step and so fragment the allocator."""
-    return 1 + pricing.constants.slack
-
-
-def state_swelling(pricing: Pricing) -> float:
-    """The same for tensors that stay."""
-    return 1 + pricing.constants.state_slack
+    return pricing.placer.smallest_memory(layout, stage)[0] * GIB
 
 
 def host_room_bytes(pricing: Pricing, layout: Layout, stage: int) -> float:
     """One rank's share of its host."""
-    host_gib = pricing.placement.smallest_memory(layout, stage)[1]
+    host_gib = pricing.placer.smallest_memory(layout, stage)[1]
     return host_gib * GIB * HOST_USABLE / pricing.cluster.devices_per_node

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from planner.cluster.device import Device
@@ -20,7 +21,9 @@ class Group:
     """The ranks of one communicator. Groups that are placed alike are one object, which remembers its prices."""
 
     def __init__(self, span: Span, slowdown: float = 1) -> None:
-        self.span, self.ranks, self.slowdown = span, span.ranks, slowdown
+        self.span = span
+        self.ranks = span.ranks
+        self.slowdown = slowdown
         self.buffer_bytes = buffer_bytes(span) if span.ranks > 1 else 0.0
         self.sm_share = sm_share(span, "all_gather") if span.ranks > 1 else 0.0
         self._times_s: dict[tuple[str, float, str], float] = {}
@@ -54,8 +57,19 @@ class Call(NamedTuple):
         return self.times * self.group.time_s(self.op, self.size_bytes, self.algorithm)
 
 
-def algorithm_for(layout: Layout, op: str) -> str:
-    return str(getattr(layout, op)) if op in FORCED_OPS else "default"
+class Algorithms(NamedTuple):
+    """The algorithm that a layout forces for each operation, or "default"."""
+
+    all_reduce: str
+    all_gather: str
+    reduce_scatter: str
+
+    @classmethod
+    def of(cls, layout: Layout) -> Algorithms:
+        return cls(layout.all_reduce, layout.all_gather, layout.reduce_scatter)
+
+    def for_op(self, op: str) -> str:
+        return getattr(self, op) if op in FORCED_OPS else "default"
 
 
 class Sharing(NamedTuple):
@@ -66,18 +80,44 @@ class Sharing(NamedTuple):
     local: Group  # the shards within a node
 
 
-class Site(NamedTuple):
-    device: Device
+class ModelGroups(NamedTuple):
+    """The groups that split one micro-batch."""
+
     tensor: Group
     context: Group
     expert: Group
     expert_tensor: Group
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    """A stage's device and process groups. Stages that are placed alike share one object."""
+
+    device: Device
+    ranks_per_host: int
+    model: ModelGroups
     dense: Sharing
     routed: Sharing
+    by_node: Sharing  # the replicas, as those of one node × the nodes; only where a reduction goes in those two steps
 
     @property
     def groups(self) -> tuple[Group, ...]:
-        return (self.tensor, self.context, self.expert, self.expert_tensor, *self.dense[:2], *self.routed[:2])
+        """Those that hold a communicator."""
+        return (*self.model, self.dense.shards, self.dense.copies, self.routed.shards, self.routed.copies)
+
+
+class Mesh(NamedTuple):
+    """The keys of a layout that decide its groups, beside its grid."""
+
+    tp: int
+    cp: int
+    ep: int
+    etp: int
+    replicas: int
+    expert_replicas: int  # 0 for a model without experts
+    shard_size: int
+    local_weights: bool
+    reduces_by_node: bool
 
 
 class Grid(NamedTuple):
@@ -101,55 +141,64 @@ class Slowdowns(NamedTuple):
         return self.pcie if span.intra in ("pcie", "host") else self.nvlink
 
 
-class Sites:
+class Placer:
     """Places layouts on one cluster."""
 
     def __init__(self, cluster: Cluster, slowdowns: Slowdowns) -> None:
-        self.cluster, self.slowdowns = cluster, slowdowns
-        self._groups: dict[Span, Group] = {}
-        self._slices: dict[tuple[Grid, int, int], tuple[Group, ...]] = {}
-        self._sites: dict[tuple[object, ...], tuple[Site, ...]] = {}
-        self._known: dict[tuple[object, ...], Site] = {}
-        self._sends: dict[Grid, tuple[Group, ...]] = {}
+        self.cluster = cluster
+        self.slowdowns = slowdowns
+        self._group = cache(self._new_group)
+        self._slice = cache(self._new_slice)
+        self._placement = cache(Placement)
+        self._placements = cache(self._new_placements)
+        self._sends = cache(self._new_sends)
         self._alone = self._group(span_of(cluster, ((1, 1),)))
 
-    def of(self, layout: Layout, has_experts: bool) -> tuple[Site, ...]:
-        """One site per stage; stages that are placed alike share one object."""
-        grid, tp, cp, ep, etp = _grid(layout), layout.tp, layout.cp, layout.ep, layout.etp
-        key = (grid, tp, cp, layout.shard_size, layout.local_weights, (ep, etp) if has_experts else None)
-        if key not in self._sites:
-            copies = layout.replicas // layout.shard_size
-            dense = self._sharing(grid, layout.shard_size, copies, tp, layout.local_weights)
-            routed, experts = [(self._alone,) * grid.pp] * 3, [(self._alone,) * grid.pp] * 2
-            if has_experts:  # experts have as many copies as the dense weights, where their replicas allow
-                shards = layout.expert_replicas // copies if layout.expert_replicas % copies == 0 else 1
-                routed = self._sharing(grid, shards, layout.expert_replicas // shards, ep * etp, layout.local_weights)
-                experts = [self._slice(grid, ep, etp), self._slice(grid, etp, 1)]
-            columns = zip(self._slice(grid, tp, 1), self._slice(grid, cp, tp), *experts, *dense, *routed, strict=True)
-            if self.cluster.groups:
-                sites = tuple(self._site(self._slowest_device(grid, stage), row) for stage, row in enumerate(columns))
-            else:
-                sites = (self._site(self.cluster.device, next(columns)),) * grid.pp
-            self._sites[key] = sites
-        return self._sites[key]
+    def place(self, layout: Layout, *, has_experts: bool) -> tuple[Placement, ...]:
+        """The placement of each pipeline rank."""
+        mesh = Mesh(
+            layout.tp,
+            layout.cp,
+            layout.ep if has_experts else 1,
+            layout.etp if has_experts else 1,
+            layout.replicas,
+            layout.expert_replicas if has_experts else 0,
+            layout.shard_size,
+            layout.local_weights,
+            layout.compression == "zero++",
+        )
+        return self._placements(_grid(layout), mesh)
 
-    def _site(self, device: Device, row: tuple[Group, ...]) -> Site:
-        if (key := (id(device), row)) not in self._known:
-            self._known[key] = Site(device, row[0], row[1], row[2], row[3], Sharing(*row[4:7]), Sharing(*row[7:]))
-        return self._known[key]
+    def _new_placements(self, grid: Grid, mesh: Mesh) -> tuple[Placement, ...]:
+        sizes_and_strides = ((mesh.tp, 1), (mesh.cp, mesh.tp), (mesh.ep, mesh.etp), (mesh.etp, 1))
+        model = list(map(ModelGroups, *(self._slice(grid, *axis) for axis in sizes_and_strides)))
+        copies = mesh.replicas // mesh.shard_size
+        dense = self._sharing(grid, mesh.shard_size, copies, mesh.tp, mesh.local_weights)
+        routed = by_node = self._sharing(grid, 1, 1, 1, local=False)
+        if mesh.expert_replicas:  # experts have as many copies as the dense weights, where their replicas allow
+            shards = mesh.expert_replicas // copies if mesh.expert_replicas % copies == 0 else 1
+            routed = self._sharing(grid, shards, mesh.expert_replicas // shards, mesh.ep * mesh.etp, mesh.local_weights)
+        if mesh.reduces_by_node:
+            in_node = self.cluster.devices_per_node
+            by_node = self._sharing(grid, in_node, mesh.replicas // in_node, mesh.tp, local=False)
+        placements = tuple(
+            self._placement(self._slowest_device(grid, stage), self.cluster.devices_per_node, *groups)
+            for stage, groups in enumerate(zip(model, dense, routed, by_node, strict=True))
+        )
+        return placements * (grid.pp // len(placements))
 
     def sends(self, layout: Layout) -> tuple[Group, ...]:
-        """From each stage to the next, and from the last to the first."""
-        grid = _grid(layout)
+        """The links from each stage to the next, and from the last to the first."""
+        return self._sends(_grid(layout))
+
+    def _new_sends(self, grid: Grid) -> tuple[Group, ...]:
         if grid.pp == 1:
             return (self._alone,)
-        if grid not in self._sends:
-            period = grid.run * grid.pp if grid.runs > 1 else 0
-            hops = [(stage * grid.run, grid.run) for stage in range(grid.pp - 1)]
-            groups = [self._group(send_span(self.cluster, *hop, period)) for hop in hops]
-            back = max(groups, key=lambda group: group.time_s("send_recv", 2**24))  # it crosses all that they cross
-            self._sends[grid] = (*groups, back)
-        return self._sends[grid]
+        period = grid.run * grid.pp if grid.runs > 1 else 0
+        spans = [send_span(self.cluster, stage * grid.run, grid.run, period) for stage in range(grid.pp - 1)]
+        groups = list(map(self._group, spans))
+        back = max(groups, key=lambda group: group.time_s("send_recv", 2**24))  # it crosses all that they cross
+        return (*groups, back)
 
     def smallest_memory(self, layout: Layout, stage: int) -> tuple[float, float]:
         """GiB of the smallest device of a stage, and of the smallest host."""
@@ -175,29 +224,25 @@ class Sites:
                 ranks.append(rank)
         return ranks
 
-    def _sharing(self, grid: Grid, shards: int, copies: int, stride: int, local: bool) -> list[tuple[Group, ...]]:
+    def _sharing(self, grid: Grid, shards: int, copies: int, stride: int, local: bool) -> list[Sharing]:
         within_node = min(shards, max(1, self.cluster.devices_per_node // stride)) if local else 1
-        slices = ((shards, stride), (copies, stride * shards), (within_node, stride))
-        return [self._slice(grid, *each) for each in slices]
+        sizes_and_strides = ((shards, stride), (copies, stride * shards), (within_node, stride))
+        return list(map(Sharing, *(self._slice(grid, *axis) for axis in sizes_and_strides)))
 
-    def _slice(self, grid: Grid, size: int, stride: int) -> tuple[Group, ...]:
-        """Per stage, the group of every `stride`-th of its own ranks."""
+    def _new_slice(self, grid: Grid, size: int, stride: int) -> tuple[Group, ...]:
+        """The group of every `stride`-th of a stage's own ranks: for each stage, or for one if all nodes are alike."""
+        firsts = range(0, grid.pp * grid.run, grid.run) if self.cluster.groups else range(1)
         if size == 1:
-            return (self._alone,) * grid.pp
-        key = (grid, size, stride)
-        if key not in self._slices:
-            inside = min(size, max(1, grid.run // stride))
-            inside = inside if size % inside == 0 else 1
-            nested = ((inside, stride), (size // inside, stride * inside * grid.pp))
-            axes = ((size, stride),) if inside == size else tuple(axis for axis in nested if axis[0] > 1)
-            extent = grid.run * (1 + grid.pp * (grid.runs - 1))
-            firsts = range(0, grid.pp * grid.run, grid.run) if self.cluster.groups else (0,)
-            groups = tuple(self._group(span_of(self.cluster, axes, first, extent)) for first in firsts)
-            self._slices[key] = groups * (grid.pp // len(groups))
-        return self._slices[key]
+            return (self._alone,) * len(firsts)
+        inside = min(size, max(1, grid.run // stride))
+        inside = inside if size % inside == 0 else 1
+        nested = ((inside, stride), (size // inside, stride * inside * grid.pp))
+        axes = ((size, stride),) if inside == size else tuple(axis for axis in nested if axis[0] > 1)
+        extent = grid.run * (1 + grid.pp * (grid.runs - 1))
+        return tuple(self._group(span_of(self.cluster, axes, first, extent)) for first in firsts)
 
-    def _group(self, span: Span) -> Group:
-        return self._groups.get(span) or self._groups.setdefault(span, _shared_group(span, self.slowdowns.on(span)))
+    def _new_group(self, span: Span) -> Group:
+        return _shared_group(span, self.slowdowns.on(span))
 
 
 def _grid(layout: Layout) -> Grid:
@@ -206,9 +251,9 @@ def _grid(layout: Layout) -> Grid:
     return Grid(layout.pp, layout.tp * layout.cp, layout.dp)
 
 
-def sites_on(cluster: Cluster, constants: Constants) -> Sites:
-    return _sites_on(cluster, Slowdowns(constants.nvlink_slowdown, constants.pcie_slowdown, constants.rdma_slowdown))
+def placer_on(cluster: Cluster, constants: Constants) -> Placer:
+    return _placer_on(cluster, Slowdowns(constants.nvlink_slowdown, constants.pcie_slowdown, constants.rdma_slowdown))
 
 
 _shared_group = lru_cache(maxsize=2**14)(Group)  # between clusters, so that what was priced on one serves the next
-_sites_on = lru_cache(maxsize=128)(Sites)
+_placer_on = lru_cache(maxsize=128)(Placer)

@@ -2,39 +2,40 @@
 
 from __future__ import annotations
 
-from planner.cost.layer.layer_cost import contention_of, overlapped_s
-from planner.cost.network.process_groups import Call, Site
-from planner.cost.pipeline.schedules import Shape, shape_of
+from planner.cost.network.process_groups import Call, Placement
+from planner.cost.overlap import overlapped_s
 from planner.cost.pricing import Pricing
 from planner.plan.layout import Layout
+from planner.plan.schedules.schedule import Pipeline
 
 
-def send_call(pricing: Pricing, layout: Layout, boundary: int, elements: float) -> Call:
-    """Across the cut after chunk `boundary`, which has so many elements per sample."""
-    size_bytes = pricing.cut_bytes(elements, layout) / (layout.tp if _scatters(pricing, layout) else 1)
-    return Call("pipeline", "send_recv", pricing.placement.sends(layout)[boundary % layout.pp], size_bytes)
+def send_call(pricing: Pricing, layout: Layout, hop: int, elements: float) -> Call:
+    """The send of a tensor with so many elements per sample, over the link from rank `hop` to the next."""
+    return Call("pipeline", "send_recv", pricing.links(layout)[hop], send_bytes(pricing, layout, elements))
 
 
-def send_wait_s(pricing: Pricing, layout: Layout, site: Site, call: Call) -> float:
-    """A send blocks both ends, unless an interleaved schedule has another chunk's pass to run meanwhile."""
+def send_bytes(pricing: Pricing, layout: Layout, elements: float) -> float:
+    """What one rank sends of a tensor with so many elements per sample."""
+    return pricing.cut_bytes(elements, layout) / (layout.tp if _scatters(pricing, layout) else 1)
+
+
+def send_wait_s(pricing: Pricing, layout: Layout, placement: Placement, call: Call) -> float:
+    """What a send adds to a pass. It blocks both ends, unless the rank has another chunk's pass to run meanwhile."""
     time_s = call.time_s * pricing.constants.send_slowdown
     if _scatters(pricing, layout):
-        time_s += site.tensor.time_s("all_gather", call.size_bytes * layout.tp)
+        time_s += placement.model.tensor.time_s("all_gather", call.size_bytes * layout.tp)
     if not (pricing.software.overlap_sends and layout.virtual_stages > 1):
         return time_s
-    forward_s = sum(n * pricing.work(unit, site.device, layout).forward_s for unit, n in pricing.unit_counts.items())
-    in_fill = fill_share(shape_of(layout, pricing.global_batch))
-    return overlapped_s(time_s, forward_s / layout.chunks, min(1, contention_of(pricing, call.group) + in_fill))
+    kernels = pricing.kernels(placement)
+    counts = pricing.type_counts.items()
+    forward_s = sum(count * pricing.work(layer_type, kernels, layout).forward_s for layer_type, count in counts)
+    contention = pricing.contention(call.group) + fill_share(layout.pipeline(pricing.global_batch))
+    return overlapped_s(time_s, forward_s / layout.chunks, min(1, contention))
 
 
-def fill_share(shape: Shape) -> float:
-    """Of the sends, those in the fill and the drain, when a rank has nothing else to run."""
-    return shape.stages / (shape.stages + shape.micro_batches * shape.rounds)
-
-
-def bookkeeping_s(pricing: Pricing) -> float:
-    """The host's work around each pass of a chunk, during which the device idles."""
-    return pricing.constants.micro_batch_s * pricing.cluster.calibration.host_scale
+def fill_share(pipeline: Pipeline) -> float:
+    """The share of the sends that fall in the fill and the drain, when a rank has nothing else to run."""
+    return pipeline.stages / (pipeline.stages + pipeline.micro_batches * pipeline.virtual_stages)
 
 
 def _scatters(pricing: Pricing, layout: Layout) -> bool:

@@ -5,37 +5,45 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from operator import mul
 from typing import NamedTuple
 
 from planner.cost.data_parallel import gradient_sync
-from planner.cost.data_parallel.gradient_sync import Load, Ready
-from planner.cost.layer.kinds import Unit
+from planner.cost.data_parallel.gradient_sync import Ready, StepTraffic
 from planner.cost.layer.layer_cost import CAUSES, LayerCost
-from planner.cost.memory import overhead as memory
-from planner.cost.network.process_groups import Call, Site
-from planner.cost.pipeline.p2p import bookkeeping_s, send_call, send_wait_s
-from planner.cost.pipeline.schedules import Shape, moments
+from planner.cost.layer.layer_types import LayerType
+from planner.cost.memory.model_state import Sharding, State
+from planner.cost.memory.overhead import overhead_of
+from planner.cost.memory.peak import held_at_peak_bytes
+from planner.cost.network.process_groups import Call, Placement
+from planner.cost.pipeline.p2p import send_call, send_wait_s
 from planner.cost.pricing import Pricing
 from planner.plan.layout import Layout
+from planner.plan.schedules.schedule import Moment, Pipeline
 
-Priced = tuple[Unit, LayerCost]
+PricedLayer = tuple[LayerType, LayerCost]
 
 
 class Chunk(NamedTuple):
-    layers: Sequence[Priced]
+    """One micro-batch through consecutive layers."""
+
+    layers: Sequence[PricedLayer]
     forward_s: float
     backward_s: float
     deferrable_s: float
     send_s: float  # of both passes
-    sends: tuple[Call, ...]
+    forward_send: Call | None  # None at the model's end, and where the next chunk lies on the same rank
+    backward_send: Call | None
+
+    @property
+    def sends(self) -> list[Call]:
+        return [call for call in (self.forward_send, self.backward_send) if call]
 
 
 @dataclass(frozen=True)
 class StageCost:
-    site: Site
+    placement: Placement
     chunks: tuple[Chunk, ...]
-    load: Load
+    traffic: StepTraffic
     reduce_s: float  # exposed after the last backward pass
     update_s: float
     gather_s: float  # exposed before the next forward pass
@@ -51,7 +59,7 @@ class StageCost:
         return sum(self.memory_bytes.values())
 
     def causes_s(self) -> dict[str, float]:
-        """Of one micro-batch."""
+        """Where the time of one micro-batch goes."""
         rows = [cost.causes_s for chunk in self.chunks for _, cost in chunk.layers]
         causes_s = {cause: sum(row[index] for row in rows) for index, cause in enumerate(CAUSES)}
         causes_s["pipeline"] = sum(chunk.send_s for chunk in self.chunks)
@@ -59,94 +67,120 @@ class StageCost:
         return causes_s
 
 
-def chunk_of(pricing: Pricing, layout: Layout, site: Site, index: int, layers: Sequence[Priced], cut: float) -> Chunk:
-    """`cut` is the elements per sample that come in."""
-    out = send_call(pricing, layout, index, layers[-1][0].body.output.at(pricing.seq_len) if layers else cut)
-    back = send_call(pricing, layout, index - 1, cut)
-    sends = (out,) * (index < layout.chunks - 1) + (back,) * (index > 0)
-    out_s = send_wait_s(pricing, layout, site, out) if index < layout.chunks - 1 else 0
-    back_s = send_wait_s(pricing, layout, site, back) if index > 0 else 0
+def chunk_of(
+    pricing: Pricing, layout: Layout, placement: Placement, index: int, layers: Sequence[PricedLayer], cut: float
+) -> Chunk:
+    """The chunk with this index and these layers. `cut` is the elements per sample that come in."""
+    pipeline = layout.pipeline(pricing.global_batch)
+
+    def send(hop: int | None, elements: float) -> tuple[Call | None, float]:
+        if hop is None:
+            return None, 0
+        call = send_call(pricing, layout, hop, elements)
+        return call, send_wait_s(pricing, layout, placement, call)
+
+    elements_out = layers[-1][0].body.output.at(pricing.seq_len) if layers else cut
+    forward_send, forward_wait_s = send(pipeline.hop_after(index), elements_out)
+    backward_send, backward_wait_s = send(pipeline.hop_after(index - 1), cut)
     return Chunk(
         layers,
-        sum([cost.forward_s for _, cost in layers]) + out_s + bookkeeping_s(pricing),
-        sum([cost.backward_s for _, cost in layers]) + back_s + bookkeeping_s(pricing),
-        sum([cost.deferrable_s for _, cost in layers]),
-        out_s + back_s,
-        sends,
+        forward_s=sum([cost.forward_s for _, cost in layers]) + forward_wait_s + pricing.bookkeeping_s,
+        backward_s=sum([cost.backward_s for _, cost in layers]) + backward_wait_s + pricing.bookkeeping_s,
+        deferrable_s=sum([cost.deferrable_s for _, cost in layers]),
+        send_s=forward_wait_s + backward_wait_s,
+        forward_send=forward_send,
+        backward_send=backward_send,
     )
 
 
-def stage_cost(
-    pricing: Pricing, layout: Layout, shape: Shape, rank: int, site: Site, chunks: Sequence[Chunk]
-) -> StageCost:
-    counts = Counter(unit for chunk in chunks for unit, _ in chunk.layers)
-    trained = {unit: [each.trained for each in pricing.parameters(unit, layout)] for unit in counts}
-    dense, routed = (sum(count * trained[unit][kind] for unit, count in counts.items()) for kind in (0, 1))
-    load = gradient_sync.load_of(pricing, site, layout, dense, routed)
+def stage_cost(pricing: Pricing, layout: Layout, rank: int, placement: Placement, chunks: Sequence[Chunk]) -> StageCost:
+    """The cost of the rank that holds these chunks."""
+    pipeline = layout.pipeline(pricing.global_batch)
+    sharding = Sharding.of(layout)
+    counts = Counter([layer_type for chunk in chunks for layer_type, _ in chunk.layers])
+    owned = {layer_type: pricing.parameters(layer_type, sharding.split) for layer_type in counts}
+    dense = sum(count * owned[layer_type].dense.trained for layer_type, count in counts.items())
+    routed = sum(count * owned[layer_type].routed.trained for layer_type, count in counts.items())
+    traffic = gradient_sync.step_traffic(pricing, placement, layout, dense, routed)
+
     backward: list[Ready] = []
     forward: list[Ready] = []
-    if layout.overlap_grads and (load.reductions or load.gathers):
-        backward, forward = _readiness(chunks, shape, {unit: sum(n) / (dense + routed) for unit, n in trained.items()})
-    network_s = sum([cost.network_s for chunk in chunks for _, cost in chunk.layers])
-    network_s += sum(call.time_s for chunk in chunks for call in chunk.sends if call.group.span.crosses_network)
-    busy = min(1, network_s / sum(chunk.forward_s + chunk.backward_s for chunk in chunks))
-    states = [(count, pricing.state(unit, site, layout)) for unit, count in counts.items()]
-    in_flight = moments(shape, rank)
-    host_held = [sum([cost.host_held_bytes for _, cost in chunk.layers]) for chunk in chunks]
+    if layout.overlap_grads and (traffic.reductions or traffic.gathers):
+        shares = {layer_type: parameters.trained / (dense + routed) for layer_type, parameters in owned.items()}
+        backward, forward = _readiness(chunks, pipeline, shares)
+    if not gradient_sync.overlaps_gather(pricing, layout):
+        forward = []
+    network_share = _network_share(chunks)
+
+    states = [(count, pricing.state(layer_type, placement, sharding)) for layer_type, count in counts.items()]
+    moments = pipeline.moments(rank)
+    host_held_bytes = [sum([cost.host_held_bytes for _, cost in chunk.layers]) for chunk in chunks]
+    host_state_bytes = sum(count * state.host_bytes for count, state in states)
     return StageCost(
-        site,
+        placement,
         tuple(chunks),
-        load,
-        gradient_sync.exposed_s(pricing, layout, load.reductions, backward, busy) + load.coding_s,
-        sum(count * state.update_s for count, state in states),
-        gradient_sync.exposed_s(
-            pricing, layout, load.gathers, forward * gradient_sync.overlaps_gather(pricing, layout), busy
-        ),
-        _memory_bytes(pricing, layout, site, chunks, counts, in_flight),
-        sum(count * state.host_bytes for count, state in states) + _most(in_flight, host_held),
+        traffic,
+        reduce_s=gradient_sync.exposed_s(pricing, layout, traffic.reductions, backward, network_share)
+        + traffic.coding_s,
+        update_s=sum(count * state.update_s for count, state in states),
+        gather_s=gradient_sync.exposed_s(pricing, layout, traffic.gathers, forward, network_share),
+        memory_bytes=_memory_bytes(pricing, layout, placement, chunks, states, moments),
+        host_bytes=host_state_bytes + held_at_peak_bytes(moments, host_held_bytes),
     )
 
 
-def _readiness(chunks: Sequence[Chunk], shape: Shape, shares: dict[Unit, float]) -> tuple[list[Ready], list[Ready]]:
-    """A gradient is whole after the last micro-batch; then the earlier chunks still have a group of them to do."""
-    backward, forward, backward_s, forward_s = [], [], 0.0, 0.0
+def _network_share(chunks: Sequence[Chunk]) -> float:
+    """The share of the passes during which they themselves send between nodes."""
+    network_s = sum([cost.network_s for chunk in chunks for _, cost in chunk.layers])
+    network_s += sum(call.time_s for chunk in chunks for call in chunk.sends if call.group.span.crosses_network)
+    return min(1, network_s / sum(chunk.forward_s + chunk.backward_s for chunk in chunks))
+
+
+def _readiness(
+    chunks: Sequence[Chunk], pipeline: Pipeline, shares: dict[LayerType, float]
+) -> tuple[list[Ready], list[Ready]]:
+    """Per layer, the backward compute left when its gradient is whole, and the forward compute before it is needed.
+
+    A gradient is whole after the last micro-batch. The earlier chunks then still have a group of them to do.
+    """
+    backward = []
+    forward = []
+    backward_s = forward_s = 0.0
     for chunk in chunks:
-        for unit, cost in chunk.layers:
-            backward.append(Ready(shares[unit], backward_s))
-            forward.append(Ready(shares[unit], forward_s))
-            backward_s, forward_s = backward_s + cost.backward_s, forward_s + cost.forward_s
-        backward_s += (shape.group - 1) * chunk.backward_s
-        forward_s += (shape.group - 1) * chunk.forward_s
+        for layer_type, cost in chunk.layers:
+            backward.append(Ready(shares[layer_type], backward_s))
+            forward.append(Ready(shares[layer_type], forward_s))
+            backward_s += cost.backward_s
+            forward_s += cost.forward_s
+        backward_s += (pipeline.group - 1) * chunk.backward_s
+        forward_s += (pipeline.group - 1) * chunk.forward_s
     return backward, forward
-
-
-def _most(in_flight: Sequence[Sequence[int]], held_bytes: Sequence[float]) -> float:
-    return float(max(sum(map(mul, moment, held_bytes)) for moment in in_flight))
 
 
 def _memory_bytes(
     pricing: Pricing,
     layout: Layout,
-    site: Site,
+    placement: Placement,
     chunks: Sequence[Chunk],
-    counts: Counter[Unit],
-    in_flight: Sequence[Sequence[int]],
+    states: Sequence[tuple[int, State]],
+    moments: Sequence[Moment],
 ) -> dict[str, float]:
-    states = [(count, pricing.state(unit, site, layout)) for unit, count in counts.items()]
+    """What fills the device at its peak."""
     gradient_bytes = sum(count * state.gradient_bytes for count, state in states)
     optimizer_bytes = sum(count * state.optimizer_bytes for count, state in states)
     costs = [cost for chunk in chunks for _, cost in chunk.layers]
-    activations = _most(in_flight, [sum([cost.held_bytes for _, cost in chunk.layers]) for chunk in chunks])
-    working = max((cost.working_bytes for cost in costs), default=0)
-    overhead = memory.overhead_of(pricing, site, layout)
-    resident = sum([cost.resident_bytes for cost in costs])
-    slack = (memory.swelling(pricing) - 1) * (activations + working) + (memory.state_swelling(pricing) - 1) * resident
+    resident_bytes = sum([cost.resident_bytes for cost in costs])
+    working_bytes = max([cost.working_bytes for cost in costs], default=0)
+    held_bytes = held_at_peak_bytes(moments, [sum([cost.held_bytes for _, cost in chunk.layers]) for chunk in chunks])
+    overhead = overhead_of(pricing, placement, layout)
+    constants = pricing.constants
+    slack_bytes = constants.slack * (held_bytes + working_bytes) + constants.state_slack * resident_bytes
     return {
-        "weights": max(0, resident - gradient_bytes - optimizer_bytes),
+        "weights": max(0, resident_bytes - gradient_bytes - optimizer_bytes),
         "gradients": gradient_bytes + overhead.bucket_bytes,
         "optimizer": optimizer_bytes,
-        "activations": activations,
-        "temporaries": working,
-        "slack": overhead.slack_bytes + slack,
+        "activations": held_bytes,
+        "temporaries": working_bytes,
+        "slack": overhead.slack_bytes + slack_bytes,
         "context": overhead.outside_bytes,
     }

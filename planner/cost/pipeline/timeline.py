@@ -6,103 +6,118 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from planner.cost.pipeline.schedules import BACKWARD, FORWARD, WEIGHT, Shape, passes
+from planner.plan.schedules.schedule import Action, PassKind, Pipeline
 
-PLAYED_GROUPS = 3  # of micro-batches; by then the schedule repeats itself
+PLAYED_PERIODS = 3  # by then the schedule repeats itself
 MOST_PASSES = 150_000  # a larger schedule is priced by its closed form
 
-Durations = Sequence[tuple[float, float, float]]  # per chunk: forward, backward, and of that the deferrable part
+
+class Duration(NamedTuple):
+    """Of one micro-batch through one chunk."""
+
+    forward_s: float
+    backward_s: float
+    deferrable_s: float  # of the backward pass: the weights' gradients
 
 
 class Pass(NamedTuple):
     rank: int
-    kind: int
+    kind: PassKind
     chunk: int
     micro_batch: int
     start_s: float
     end_s: float
 
 
-def rank_ends_s(shape: Shape, durations: Durations) -> list[float]:
-    """When each rank ends its last pass."""
-    busy_s = [sum(f + b for f, b, _ in durations[rank :: shape.stages]) for rank in range(shape.stages)]
-    if shape.stages == 1:
-        return [shape.micro_batches * busy_s[0]]
-    played = played_shape(shape)
-    if 2 * played.micro_batches * len(durations) > MOST_PASSES:
-        slowest, fill = fill_weights(shape, sum(w for *_, w in durations) / sum(busy_s))
-        return [slowest * max(busy_s) + fill * sum(busy_s)] * shape.stages
-    ends_s = _play(played, durations)[1]
-    left = shape.micro_batches - played.micro_batches
+class _Order(NamedTuple):
+    """All passes, each after the one that feeds it."""
+
+    actions: list[Action]
+    # Per pass: its rank, its place in `_lengths_s`, and its feeder's place in this order, from 1, or 0 if it has none.
+    steps: list[tuple[int, int, int]]
+
+
+class _Played(NamedTuple):
+    pass_ends_s: list[float]
+    rank_ends_s: list[float]
+
+
+def rank_ends_s(pipeline: Pipeline, durations: Sequence[Duration]) -> list[float]:
+    """When each rank ends its last pass. A few periods are played, and the steady state is extended from them."""
+    chunks_s = [forward_s + backward_s for forward_s, backward_s, _ in durations]
+    busy_s = [sum([chunks_s[chunk] for chunk in pipeline.chunks_of(rank)]) for rank in range(pipeline.stages)]
+    if pipeline.stages == 1:
+        return [pipeline.micro_batches * busy_s[0]]
+    period = pipeline.schedule.period(pipeline)
+    played = pipeline._replace(micro_batches=min(pipeline.schedule.playable(pipeline), PLAYED_PERIODS * period))
+    if 2 * played.micro_batches * pipeline.chunks > MOST_PASSES:
+        weights = pipeline.step_weights(sum(deferrable_s for *_, deferrable_s in durations) / sum(busy_s))
+        return [weights.slowest * max(busy_s) + weights.fill * sum(busy_s)] * pipeline.stages
+    ends_s = _play(played, durations).rank_ends_s
+    left = pipeline.micro_batches - played.micro_batches
     cycle_s = max(busy_s)
-    if left > 0 and shape.schedule != "gpipe" and (shape.rounds > 1 or shape.schedule == "zero-bubble"):
-        shorter = played._replace(micro_batches=played.micro_batches - shape.group)  # uneven chunks stall the ranks
-        cycle_s = max(cycle_s, (max(ends_s) - max(_play(shorter, durations)[1])) / shape.group)
+    if left > 0 and (pipeline.virtual_stages > 1 or pipeline.schedule.splits_backward):  # uneven chunks stall ranks
+        shorter = _play(played._replace(micro_batches=played.micro_batches - period), durations)
+        cycle_s = max(cycle_s, (max(ends_s) - max(shorter.rank_ends_s)) / period)
     return [end_s + left * cycle_s for end_s in ends_s]
 
 
-def fill_weights(shape: Shape, deferrable_share: float) -> tuple[float, float]:
-    """The closed form: a step is the first weight times the slowest rank, plus the second times all ranks."""
-    fill = (1 - 2 * deferrable_share if shape.schedule == "zero-bubble" else 1) / shape.rounds
-    if shape.micro_batches < shape.stages:  # a lone group passes through every chunk of every rank in turn
-        share = 1 - deferrable_share if shape.schedule == "zero-bubble" else 1
-        short = (shape.micro_batches - 1) / shape.rounds, share
-        if short[0] + short[1] * shape.stages > shape.micro_batches + fill * (shape.stages - 1):
-            return short
-    return shape.micro_batches - max(fill, 0), max(fill, 0)
+def played_passes(pipeline: Pipeline, durations: Sequence[Duration]) -> Iterator[Pass]:
+    """Every pass with its start and end. The pipeline's count of micro-batches must be playable."""
+    lengths_s = _lengths_s(durations)
+    order = _order(pipeline)
+    ends_s = _play(pipeline, durations).pass_ends_s
+    for action, (rank, length, _), end_s in zip(order.actions, order.steps, ends_s, strict=True):
+        yield Pass(rank, *action, end_s - lengths_s[length], end_s)
 
 
-def played_shape(shape: Shape) -> Shape:
-    groups = min(PLAYED_GROUPS, -(-shape.micro_batches // shape.group))
-    whole = groups * shape.group
-    return shape._replace(micro_batches=whole if shape.rounds > 1 else min(whole, shape.micro_batches))
+def _lengths_s(durations: Sequence[Duration]) -> list[float]:
+    """Chunk by chunk, the length of each kind of pass."""
+    return [
+        length_s
+        for forward_s, backward_s, deferrable_s in durations
+        for length_s in (forward_s, backward_s, backward_s - deferrable_s, deferrable_s)
+    ]
 
 
-def played_passes(shape: Shape, durations: Durations) -> Iterator[Pass]:
-    """Every pass of a schedule whose groups are whole."""
-    lengths_s, ends_s = _lengths_s(shape, durations), _play(shape, durations)[0]
-    for (rank, length, _, micro_batch), end_s in zip(_order(shape), ends_s[1:], strict=True):
-        yield Pass(rank, length % 3, length // 3, micro_batch, end_s - lengths_s[length], end_s)
-
-
-def _lengths_s(shape: Shape, durations: Durations) -> list[float]:
-    splits = shape.schedule == "zero-bubble"
-    return [length for f, b, w in durations for length in (f, b - w * splits, w)]
-
-
-def _play(shape: Shape, durations: Durations) -> tuple[list[float], list[float]]:
-    lengths_s, ends_s, free_s = _lengths_s(shape, durations), [0.0], [0.0] * shape.stages
-    for rank, length, feeder, _ in _order(shape):
-        fed_s, start_s = ends_s[feeder], free_s[rank]
-        free_s[rank] = end_s = (fed_s if fed_s > start_s else start_s) + lengths_s[length]
+def _play(pipeline: Pipeline, durations: Sequence[Duration]) -> _Played:
+    lengths_s = _lengths_s(durations)
+    ends_s = [0.0]
+    free_s = [0.0] * pipeline.stages
+    for rank, length, feeder in _order(pipeline).steps:
+        fed_s = ends_s[feeder]
+        start_s = free_s[rank]
+        free_s[rank] = end_s = (fed_s if fed_s > start_s else start_s) + lengths_s[length]  # quicker than max()
         ends_s.append(end_s)
-    return ends_s, free_s
+    return _Played(ends_s[1:], free_s)
 
 
 @lru_cache(maxsize=64)
-def _order(shape: Shape) -> list[tuple[int, int, int, int]]:
-    """All passes, each after its feeder: (rank, 3 × chunk + kind, the feeder's place from 1 or 0, micro-batch)."""
-    last = shape.stages * shape.rounds - 1
-    queues = [passes(shape, rank)[::-1] for rank in range(shape.stages)]
-    places = {(FORWARD, -1, micro_batch): 0 for micro_batch in range(shape.micro_batches)}
-    order: list[tuple[int, int, int, int]] = []
-    ranks = list(range(shape.stages))
+def _order(pipeline: Pipeline) -> _Order:
+    """Sweeps up and down the ranks, and takes from each the passes whose feeders are placed."""
+    queues = [pipeline.schedule.actions(pipeline, rank)[::-1] for rank in range(pipeline.stages)]
+    # By chunk and micro-batch, the place of the pass that gives a chunk its input, or its output's gradient.
+    inputs = {(0, micro_batch): 0 for micro_batch in range(pipeline.micro_batches)}
+    gradients = {(pipeline.chunks - 1, micro_batch): 0 for micro_batch in range(pipeline.micro_batches)}
+    order = _Order([], [])
+    kinds = len(PassKind)
+    ranks = list(range(pipeline.stages))
     while any(queues):
-        placed = len(order)
+        placed = len(order.steps)
         for rank in ranks:
             queue = queues[rank]
             while queue:
                 kind, chunk, micro_batch = queue[-1]
-                if kind == FORWARD:
-                    feeder = places.get((FORWARD, chunk - 1, micro_batch))
-                elif kind == WEIGHT or chunk == last:
-                    feeder = 0  # an earlier pass of the same rank
-                else:
-                    feeder = places.get((BACKWARD, chunk + 1, micro_batch))
+                is_forward = kind is PassKind.FORWARD
+                feeder = (inputs if is_forward else gradients).get((chunk, micro_batch))
                 if feeder is None:
                     break
-                order.append((rank, 3 * chunk + kind, feeder, micro_batch))
-                places[queue.pop()] = len(order)
-        assert len(order) > placed, f"{shape} deadlocks"
+                order.actions.append(queue.pop())
+                order.steps.append((rank, kinds * chunk + kind, feeder))
+                if is_forward:
+                    inputs[chunk + 1, micro_batch] = len(order.steps)
+                elif kind is not PassKind.WEIGHT_GRADIENT:
+                    gradients[chunk - 1, micro_batch] = len(order.steps)
+        assert len(order.steps) > placed, f"{pipeline} deadlocks"
         ranks.reverse()
     return order

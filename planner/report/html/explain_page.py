@@ -153,7 +153,7 @@ def _layer_rows(explained: Explained) -> tuple[list[list[str]], int]:
     for chunk, span in enumerate(chunk_ranges(model, assignment.blocks)):
         stage = step.stages[chunk % stages]
         for index, (unit, cost) in zip(span, stage.chunks[chunk // stages].layers, strict=True):
-            kinds[unit, assignment.strategies[index], stage.site.device.name].append((index, cost))
+            kinds[unit, assignment.strategies[index], stage.placement.device.name].append((index, cost))
     costliest = set(sorted(kinds, key=lambda kind: -sum(cost.time_s for _, cost in kinds[kind]))[:MOST_LAYER_KINDS])
     rows = []
     for (unit, strategy, device), members in kinds.items():

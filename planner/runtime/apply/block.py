@@ -20,7 +20,7 @@ from torch.distributed.tensor.parallel import (
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from planner.model.graph import Layer
-from planner.plan.layout import Recompute
+from planner.plan.activations import Recompute
 from planner.runtime.apply.find_modules import split_modules
 from planner.runtime.trace.tp_regions import local_head_counts
 

@@ -20,7 +20,7 @@ from torch.distributed.pipelining import (
     ScheduleInterleavedZeroBubble,
 )
 
-from planner.plan.layout import Schedule
+from planner.plan.schedules import ScheduleName
 
 
 class _Reached(Exception):
@@ -101,7 +101,7 @@ class Chunk(nn.Module):
             self._first_input.clear()
 
 
-def schedule_of(name: Schedule, stages: list[PipelineStage], micro_batches: int) -> Any:
+def schedule_of(name: ScheduleName, stages: list[PipelineStage], micro_batches: int) -> Any:
     """It averages the micro-batches' gradients."""
 
     def loss(output: Tensor, target: Tensor) -> Tensor:

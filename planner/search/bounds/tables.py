@@ -7,41 +7,31 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from functools import cache
+from math import inf
+from typing import Any, NamedTuple, TypeVar
 
 from planner.cost.data_parallel import gradient_sync
-from planner.cost.data_parallel.sharding import Sharded, sharded
-from planner.cost.layer.layer_cost import contention_of, paced_s, passes_of
-from planner.cost.memory import overhead as memory
-from planner.cost.network.process_groups import BEST, FORCED_OPS, Site
+from planner.cost.data_parallel.sharding import sharded
+from planner.cost.layer.layer_types import LayerType
+from planner.cost.layer.passes import passes_of
+from planner.cost.layer.roofline import Kernels
+from planner.cost.memory import overhead
+from planner.cost.memory.model_state import Sharding
+from planner.cost.network.process_groups import BEST, FORCED_OPS, ModelGroups, Placement
+from planner.cost.overlap import paced_s
 from planner.cost.pricing import Pricing
-from planner.plan.layout import Layout, Recompute
-from planner.search.space.layouts import Keys
+from planner.cost.workload import Workload, cached
+from planner.plan.activations import ActivationPolicy
+from planner.plan.layout import DEFAULT_RANK_ORDER, Layout
+from planner.search.space.layouts import SWITCHES, Keys
 
-RECOMPUTES: tuple[Recompute, ...] = ("none", "selective", "full")
-RARE = 8  # a kind of block that another outnumbers so many times is left out where blocks are counted
+RARE = 8  # a type of block that another outnumbers so many times is left out where blocks are counted
 _ANY_ALGORITHM: Keys = dict.fromkeys(FORCED_OPS, BEST)
-_SHAPE_KEYS = (
-    "tp", "cp", "cp_kind", "ep", "etp", "micro_batch", "sequence_parallel", "overlap_tp", "overlap_experts",
-    "dispatcher", "loss",
-)  # fmt: skip
-_SHARDING_KEYS = (
-    "tp",
-    "pp",
-    "ep",
-    "etp",
-    "zero",
-    "local_weights",
-    "offload",
-    "overlap_grads",
-    "compression",
-    "sync",
-    "sync_period",
-)
 
 
 class PassTotals(NamedTuple):
-    """One micro-batch through every layer, under one kind of recomputation."""
+    """One micro-batch through every layer, under one activation policy."""
 
     time_s: float
     forward_s: float  # on the device
@@ -51,7 +41,7 @@ class PassTotals(NamedTuple):
     block_s: float  # of the quickest of the common blocks, as are the other figures of one block
     slow_block_s: float  # the same on the slowest device
     head_s: float
-    stalled_s: float  # the time less what a zero-bubble schedule takes out of the fill and the drain
+    stalled_s: float  # the time less what a schedule that splits the backward pass takes out of its bubble
     held_bytes: float  # by the blocks
     end_bytes: float  # held by the inputs and the heads
     block_held_bytes: float
@@ -80,8 +70,8 @@ class ShardTotals(NamedTuple):
     host_fill: float
 
 
-Passing = tuple[PassTotals, ...]  # in the order of RECOMPUTES
-Sharding = tuple[ShardTotals, ShardTotals]  # keeping the gathered weights, and freeing them
+PassTable = tuple[PassTotals, ...]  # a row for each of the space's policies; the first keeps everything
+ShardTable = tuple[ShardTotals, ...]  # keeping the gathered weights, and freeing them
 Row = TypeVar("Row", PassTotals, ShardTotals)
 
 
@@ -92,139 +82,161 @@ def floor(tables: Sequence[tuple[Row, ...]]) -> tuple[Row, ...]:
     return tuple(rows[0]._make(map(min, *rows)) for rows in zip(*tables, strict=True))
 
 
-def scaled(table: Passing, factor: float) -> Passing:
+def scaled(table: PassTable, factor: float) -> PassTable:
     return tuple(PassTotals._make([value * factor for value in row]) for row in table)
 
 
-class Totals:
-    def __init__(self, pricing: Pricing) -> None:
+@cached
+def common_blocks(workload: Workload) -> dict[LayerType, int]:
+    """The types of block that are not rare, with their counts."""
+    blocks = {each: count for each, count in workload.type_counts.items() if each.role == "block"}
+    return {each: count for each, count in blocks.items() if RARE * count >= max(blocks.values())}
+
+
+class Tables:
+    """The tables of one job under one trainer."""
+
+    def __init__(self, pricing: Pricing, policies: tuple[ActivationPolicy, ...]) -> None:
         self.pricing = pricing
-        blocks = {unit: count for unit, count in pricing.unit_counts.items() if unit.role == "block"}
-        self.common = {unit: count for unit, count in blocks.items() if RARE * count >= max(blocks.values())}
-        self._passing: dict[tuple[object, ...], Passing] = {}
-        self._sharding: dict[tuple[object, ...], Sharding] = {}
+        self.policies = policies
+        self._pass_table = cache(self._new_pass_table)
+        self._shard_table = cache(self._new_shard_table)
 
-    def passing(self, keys: Keys) -> Passing:
+    def passes(self, keys: Keys) -> PassTable:
+        """The pass table of every layout with these keys."""
+        names = ("tp", "cp", "cp_kind", "ep", "etp", "micro_batch", *SWITCHES)
+        shape = {name: keys[name] for name in names if name in keys}
+        is_sharded = keys.get("zero") != 0 or self.pricing.software.sharding == "zero"  # else it runs under autocast
+        pp = keys["pp"] if self.pricing.cluster.groups else 1
+        return self._pass_table(pp, zero=int(is_sharded), **shape)
+
+    def _new_pass_table(self, pp: int, **keys: Any) -> PassTable:
         """On mixed hardware, times are those of stages that share the work by their speeds."""
-        pricing, shape = self.pricing, {key: keys[key] for key in _SHAPE_KEYS if key in keys}
-        pp = keys["pp"] if pricing.cluster.groups else 1
-        zero = int(keys.get("zero") != 0 or pricing.software.sharding == "zero")
-        key = (pp, zero, *shape.items())
-        if key not in self._passing:
-            dp = pricing.cluster.devices // (shape["tp"] * shape["cp"] * pp)
-            layout = Layout(dp=dp, pp=pp, zero=zero, **shape | _ANY_ALGORITHM)
-            sites = _distinct(pricing.sites(layout))
-            tables = [self._on(site, layout, key) for site, _ in sites]
-            self._passing[key] = tables[0] if len(tables) == 1 else _shared(tables, sites)
-        return self._passing[key]
+        pricing = self.pricing
+        shape = Layout(**_ANY_ALGORITHM | keys)
+        dp = pricing.cluster.devices // (shape.devices * pp)
+        placements = Counter(pricing.placements(Layout(dp=dp, pp=pp, **keys)))
+        tables = [
+            tuple(_pass_totals(pricing, pricing.kernels(each), each.model, shape, policy) for policy in self.policies)
+            for each in placements
+        ]
+        return tables[0] if len(tables) == 1 else _shared(tables, placements)
 
-    def _on(self, site: Site, layout: Layout, shape: tuple[object, ...]) -> Passing:
-        """Kept with the prices, which searches on other numbers of nodes or other fabrics share."""
-        memo, key = self.pricing.memo, (shape[1:], self.pricing.kernels(site.device), *site[1:5])
-        if key not in memo:
-            memo[key] = tuple(self._passes(site, layout, each) for each in RECOMPUTES)
-        return memo[key]  # type: ignore[no-any-return]
-
-    def slow_stages(self, keys: Keys) -> int:
+    def slow_stages(self, pp: int) -> int:
         """On mixed hardware, the stages with the slowest device; 0 if all have it."""
         if len(self.pricing.cluster.device_kinds) == 1:
             return 0
-        sites = self.pricing.sites(Layout(dp=self.pricing.cluster.devices // keys["pp"], pp=keys["pp"]))
-        speeds = [site.device.fp16_tflops for site in sites]
+        placements = self.pricing.placements(Layout(dp=self.pricing.cluster.devices // pp, pp=pp))
+        speeds = [placement.device.fp16_tflops for placement in placements]
         return speeds.count(min(speeds)) % len(speeds)
 
-    def _passes(self, site: Site, layout: Layout, recompute: Recompute) -> PassTotals:
-        time_s = forward_s = backward_s = forward_host_s = backward_host_s = head_s = deferrable_s = 0.0
-        held_bytes = end_bytes = working_bytes = 0.0
-        block_s = block_held_bytes = block_working_bytes = float("inf")
-        for unit, count in self.pricing.unit_counts.items():
-            passes = passes_of(self.pricing, unit, site, layout, recompute)
-            unit_s = paced_s(passes.forward_s, passes.forward_host_s)
-            unit_s += paced_s(passes.backward_s, passes.backward_host_s)
-            time_s += count * unit_s
-            forward_s += count * passes.forward_s
-            backward_s += count * passes.backward_s
-            forward_host_s += count * passes.forward_host_s
-            backward_host_s += count * passes.backward_host_s
-            deferrable_s += count * passes.deferrable_s
-            working_bytes = max(working_bytes, passes.working_bytes)
-            if unit.role == "block":
-                held_bytes += count * passes.held_bytes
-                if unit in self.common:
-                    block_s, block_held_bytes = min(block_s, unit_s), min(block_held_bytes, passes.held_bytes)
-                    block_working_bytes = min(block_working_bytes, passes.working_bytes)
-            else:
-                end_bytes += count * passes.held_bytes
-                head_s += count * unit_s * (unit.role == "head")
-        return PassTotals(
-            time_s, forward_s, backward_s, forward_host_s, backward_host_s, block_s, block_s, head_s,
-            max(0, time_s - 2 * deferrable_s), held_bytes, end_bytes, block_held_bytes, block_working_bytes,
-            working_bytes,
-        )  # fmt: skip
+    def shards(self, keys: Keys) -> ShardTable:
+        """The shard table of every layout with these keys."""
+        if keys["rank_order"] == DEFAULT_RANK_ORDER:  # context ranks then lie as data-parallel ones would
+            keys = keys | {"dp": keys["dp"] * keys["cp"], "cp": 1}
+        return self._shard_table(**keys | {"cp_kind": "ring"})
 
-    def sharding(self, keys: Keys) -> Sharding:
-        layout = Layout(**keys | _ANY_ALGORITHM)
-        sites = _distinct(self.pricing.sites(layout))
-        key = (*(keys[name] for name in _SHARDING_KEYS), *((site.dense, site.routed) for site, _ in sites))
-        if key not in self._sharding:
-            self._sharding[key] = floor([self._shards(site, layout) for site, _ in sites])  # type: ignore[assignment]
-        return self._sharding[key]
+    def _new_shard_table(self, **keys: Any) -> ShardTable:
+        layout = Layout(**_ANY_ALGORITHM | keys)
+        return floor([_shard_totals(self.pricing, each, layout) for each in set(self.pricing.placements(layout))])
 
-    def _shards(self, site: Site, layout: Layout) -> Sharding:
-        pricing, counts = self.pricing, self.pricing.unit_counts.items()
-        dense = routed = update_s = host_bytes = 0.0
-        for unit, count in counts:
-            owned, state = pricing.parameters(unit, layout), pricing.state(unit, site, layout)
-            dense, routed = dense + count * owned[0].trained, routed + count * owned[1].trained
-            update_s, host_bytes = update_s + count * state.update_s, host_bytes + count * state.host_bytes
-        load = gradient_sync.load_of(pricing, site, layout, dense / layout.pp, routed / layout.pp)
-        host_room_bytes = sum(memory.host_room_bytes(pricing, layout, r) for r in range(layout.pp)) if host_bytes else 1
-        overhead = memory.overhead_of(pricing, site, layout)
-        overhead_bytes = overhead.total_bytes - memory.communicator_bytes(pricing, site.context)  # it serves every cp
-        swelling, rows = memory.state_swelling(pricing), []
-        for reshard in (False, True) if layout.zero == 3 else (False,):
-            each = {unit: sharded(pricing, unit, site, layout, reshard) for unit, _ in counts}
-            whole = _summed([(count, each[unit]) for unit, count in counts])
-            rows.append(
-                ShardTotals(
-                    gather_s=whole.gather_s,
-                    late_s=whole.regather_s + whole.reduce_s,
-                    forward_copy_s=whole.forward_copy_s,
-                    backward_copy_s=whole.backward_copy_s,
-                    forward_host_s=whole.forward_host_s,
-                    backward_host_s=whole.backward_host_s,
-                    resident_bytes=whole.resident_bytes * swelling,
-                    block_resident_bytes=min([each[unit].resident_bytes for unit in self.common]) * swelling,
-                    overhead_bytes=overhead_bytes,
-                    working_bytes=min([each[unit].working_bytes for unit in self.common]),
-                    spared_bytes=-whole.unborn_bytes,
-                    contention=contention_of(pricing, site.dense.shards),
-                    step_reduce_s=load.reduce_s,
-                    step_gather_s=load.gather_s,
-                    update_s=update_s / layout.pp,
-                    host_fill=host_bytes / host_room_bytes,
-                )
+
+@cached
+def _pass_totals(
+    workload: Workload, kernels: Kernels, groups: ModelGroups, layout: Layout, policy: ActivationPolicy
+) -> PassTotals:
+    time_s = forward_s = backward_s = forward_host_s = backward_host_s = head_s = deferrable_s = 0.0
+    held_bytes = end_bytes = working_bytes = 0.0
+    block_s = block_held_bytes = block_working_bytes = inf
+    common = common_blocks(workload)
+    for layer_type, count in workload.type_counts.items():
+        passes = passes_of(workload, layer_type, kernels, groups, layout, policy)
+        layer_s = paced_s(passes.forward_s, passes.forward_host_s) + paced_s(passes.backward_s, passes.backward_host_s)
+        time_s += count * layer_s
+        forward_s += count * passes.forward_s
+        backward_s += count * passes.backward_s
+        forward_host_s += count * passes.forward_host_s
+        backward_host_s += count * passes.backward_host_s
+        deferrable_s += count * passes.deferrable_s
+        working_bytes = max(working_bytes, passes.working_bytes)
+        if layer_type.role == "block":
+            held_bytes += count * passes.held_bytes
+        else:
+            end_bytes += count * passes.held_bytes
+            head_s += count * layer_s * (layer_type.role == "head")
+        if layer_type in common:
+            block_s = min(block_s, layer_s)
+            block_held_bytes = min(block_held_bytes, passes.held_bytes)
+            block_working_bytes = min(block_working_bytes, passes.working_bytes)
+    return PassTotals(
+        time_s=time_s,
+        forward_s=forward_s,
+        backward_s=backward_s,
+        forward_host_s=forward_host_s,
+        backward_host_s=backward_host_s,
+        block_s=block_s,
+        slow_block_s=block_s,
+        head_s=head_s,
+        stalled_s=max(0, time_s - 2 * deferrable_s),
+        held_bytes=held_bytes,
+        end_bytes=end_bytes,
+        block_held_bytes=block_held_bytes,
+        block_working_bytes=block_working_bytes,
+        working_bytes=working_bytes,
+    )
+
+
+def _shard_totals(pricing: Pricing, placement: Placement, layout: Layout) -> ShardTable:
+    sharding = Sharding.of(layout)
+    dense = routed = update_s = host_bytes = 0.0
+    for layer_type, count in pricing.type_counts.items():
+        owned = pricing.parameters(layer_type, sharding.split)
+        state = pricing.state(layer_type, placement, sharding)
+        dense += count * owned.dense.trained
+        routed += count * owned.routed.trained
+        update_s += count * state.update_s
+        host_bytes += count * state.host_bytes
+    traffic = gradient_sync.step_traffic(pricing, placement, layout, dense / layout.pp, routed / layout.pp)
+    host_fill = 0.0
+    if host_bytes:
+        host_fill = host_bytes / sum(overhead.host_room_bytes(pricing, layout, rank) for rank in range(layout.pp))
+    overhead_bytes = overhead.overhead_of(pricing, placement, layout).total_bytes
+    reserved = 1 + pricing.constants.state_slack
+    rows = []
+    for frees in (False, True) if layout.zero == 3 else (False,):
+        costs = {each: sharded(pricing, each, placement, sharding, frees) for each in pricing.type_counts}
+        layers = [(count, costs[layer_type]) for layer_type, count in pricing.type_counts.items()]
+        blocks = [costs[layer_type] for layer_type in common_blocks(pricing)]
+        rows.append(
+            ShardTotals(
+                gather_s=sum([count * each.gather_s for count, each in layers]),
+                late_s=sum([count * each.late_s for count, each in layers]),
+                forward_copy_s=sum([count * each.forward_copy_s for count, each in layers]),
+                backward_copy_s=sum([count * each.backward_copy_s for count, each in layers]),
+                forward_host_s=sum([count * each.forward_host_s for count, each in layers]),
+                backward_host_s=sum([count * each.backward_host_s for count, each in layers]),
+                resident_bytes=sum([count * each.resident_bytes for count, each in layers]) * reserved,
+                block_resident_bytes=min([each.resident_bytes for each in blocks]) * reserved,
+                overhead_bytes=overhead_bytes,
+                working_bytes=min([each.working_bytes for each in blocks]),
+                spared_bytes=-sum([count * each.late_gradient_bytes for count, each in layers]),
+                contention=pricing.contention(placement.dense.shards),
+                step_reduce_s=traffic.reduce_s,
+                step_gather_s=traffic.gather_s,
+                update_s=update_s / layout.pp,
+                host_fill=host_fill,
             )
-        return rows[0], rows[-1]
+        )
+    return rows[0], rows[-1]
 
 
-def _summed(layers: Sequence[tuple[int, Sharded]]) -> Sharded:
-    """Every figure, and none of the calls."""
-    rows = ([count * figure for figure in figures] for count, (*figures, _calls) in layers)
-    return Sharded._make([*map(sum, zip(*rows, strict=True)), ()])
-
-
-def _distinct(sites: Sequence[Site]) -> list[tuple[Site, int]]:
-    counts = Counter(map(id, sites))
-    return [(site, counts[key]) for key, site in {id(site): site for site in sites}.items()]
-
-
-def _shared(tables: Sequence[Passing], sites: Sequence[tuple[Site, int]]) -> Passing:
-    stages, slowest = sum(count for _, count in sites), min(site.device.fp16_tflops for site, _ in sites)
+def _shared(tables: Sequence[PassTable], stages: Counter[Placement]) -> PassTable:
+    """The table of stages on unlike devices, each of which takes work in proportion to its speed."""
+    slowest_tflops = min(placement.device.fp16_tflops for placement in stages)
     rows = []
     for index, fastest in enumerate(floor(tables)):
-        each = [(table[index], site, count) for table, (site, count) in zip(tables, sites, strict=True)]
-        pace = sum(count / stages * fastest.time_s / row.time_s for row, _, count in each)
-        slow_s = min(row.block_s for row, site, _ in each if site.device.fp16_tflops == slowest)
+        own = {placement: table[index] for placement, table in zip(stages, tables, strict=True)}
+        pace = sum(count / stages.total() * fastest.time_s / own[each].time_s for each, count in stages.items())
+        slow_s = min(row.block_s for each, row in own.items() if each.device.fp16_tflops == slowest_tflops)
         rows.append(fastest._replace(time_s=fastest.time_s / pace, slow_block_s=slow_s))
     return tuple(rows)

@@ -1,19 +1,20 @@
-"""A lower bound on the surrogate of one layout under one scheme, from how many blocks each rank can take.
+"""A lower bound on the surrogate of one layout under one scheme, and the splits that it suggests.
 
-Each rank lists its least load for one block more, and one more again, until its memory is full. The slowest rank
-of any plan has at least the load at which the ranks first take all the blocks between them.
+Each rank has a load curve: its least load with its fewest blocks, with one more, and so on until its memory is full.
+The slowest rank of any split has at least the load at which the curves first take all the blocks between them.
 """
 
 from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Sequence
+from functools import cache
 from itertools import accumulate
 from math import ceil, inf
 from typing import NamedTuple
 
-from planner.cost.layer.kinds import Unit
-from planner.cost.pipeline.schedules import moments
+from planner.cost.layer.layer_types import LayerType
+from planner.cost.network.process_groups import Placement
 from planner.plan.layout import Strategy
 from planner.search.partition.chunk_sizes import Chain, Sizes, starts_of, tightened
 from planner.search.partition.objective import Item, Surrogate, total
@@ -22,16 +23,16 @@ from planner.search.space.layer_strategies import Scheme
 FEW_PLACES = 32  # in a chunk with more, all places share one floor
 
 
-class Least(NamedTuple):
+class SplitBound(NamedTuple):
     step_s: float
     slowest_s: float = inf
-    ladders: Sequence[Sequence[float]] = ()  # per rank: its load with the fewest blocks, with one more, and so on
+    curves_s: Sequence[Sequence[float]] = ()  # per rank
     overflows: bool = False  # the devices are too small, whatever the hosts hold
     spread_s: float = 0  # a weaker bound, which only grows as more blocks recompute
 
-    def rungs_within(self, load_s: float) -> list[int]:
-        """Per rank, how many counts of blocks, from its fewest up, stay within this load."""
-        return [bisect_right(ladder, load_s * (1 + 1e-9)) for ladder in self.ladders]
+    def counts_within(self, load_s: float) -> list[int]:
+        """Per rank, the number of points on its curve that stay within this load."""
+        return [bisect_right(curve_s, load_s * (1 + 1e-9)) for curve_s in self.curves_s]
 
 
 class Floor(NamedTuple):
@@ -42,156 +43,202 @@ class Floor(NamedTuple):
     s_per_byte: float  # at no less than this price
 
 
-class Bottleneck:
+class Stretch(NamedTuple):
+    """Consecutive places in a chunk that share a floor."""
+
+    first: int
+    places: int
+    floor: Floor
+
+
+class GreedySplitter:
+    """Bounds and splits one layout, with each chunk held to its sizes."""
+
     def __init__(self, surrogate: Surrogate, chain: Chain, sizes: Sizes) -> None:
-        self.surrogate, self.chain, self.sizes = surrogate, chain, sizes
+        self.surrogate = surrogate
+        self.pipeline = surrogate.pipeline
+        self.chain = chain
+        self.sizes = sizes
         self.windows = starts_of(sizes, len(chain.blocks))
-        self._floors: dict[tuple[object, ...], Floor] = {}
+        self._floor = cache(self._floor_of)
+        # Per chunk, all but its blocks: its sends, and the inputs or heads.
         self.around = [surrogate.edge(chunk, chain.least_cut, chain.least_cut) for chunk in range(len(sizes))]
         for chunk in {0, len(sizes) - 1}:
-            rank, ends = chunk % surrogate.layout.pp, chain.ends(chunk, len(sizes))
-            items = (self.around[chunk], *(surrogate.item(rank, unit, surrogate.ends) for unit in ends))
-            self.around[chunk] = total((1, item) for item in items)
+            placement = surrogate.placement_of(chunk)
+            ends = (surrogate.item(placement, each, surrogate.ends) for each in chain.ends(chunk, len(sizes)))
+            self.around[chunk] = total((1, item) for item in (self.around[chunk], *ends))
 
-    def least(self, scheme: Scheme) -> Least:
-        pp, sizes = self.surrogate.layout.pp, self.sizes
-        ladders = []
-        for rank in range(pp):
-            if not (ladder := self._ladder(rank, scheme)):
-                return Least(inf, overflows=ladder is not None)
-            ladders.append(ladder)
-        spare = len(self.chain.blocks) - sum(size.start for size in sizes)
-        rungs = sorted([load_s for ladder in ladders for load_s in ladder[1:]])
-        if len(rungs) < spare:
-            return Least(inf, overflows=True)
-        mean_s, fill_s = self._sums_s(scheme)
-        slowest_s = max(mean_s, *(ladder[0] for ladder in ladders), *rungs[max(0, spare - 1) : spare])
+    def bound(self, scheme: Scheme) -> SplitBound:
+        """The least that any split can take under the scheme; infinite if none fits."""
+        curves_s = []
+        for rank in range(self.pipeline.stages):
+            if not (curve_s := self._curve_s(rank, scheme)):
+                return SplitBound(inf, overflows=curve_s is not None)
+            curves_s.append(curve_s)
+        spare = len(self.chain.blocks) - sum(size.start for size in self.sizes)
+        loads_s = sorted([load_s for curve_s in curves_s for load_s in curve_s[1:]])
+        if len(loads_s) < spare:
+            return SplitBound(inf, overflows=True)
+        mean_s, fill_s = self._mean_load_and_fill_s(scheme)
+        last_block_s = loads_s[spare - 1] if spare else 0
+        slowest_s = max(mean_s, last_block_s, *(curve_s[0] for curve_s in curves_s))
         rest_s = fill_s + self.surrogate.constant_s
-        return Least(slowest_s + rest_s, slowest_s, ladders, spread_s=mean_s + rest_s)
+        return SplitBound(slowest_s + rest_s, slowest_s, curves_s, spread_s=mean_s + rest_s)
 
-    def narrowed(self, least: Least, ceiling_s: float) -> Sizes:
-        """Less the sizes with which a rank cannot fit, or the step would take longer than the ceiling."""
-        pp, more = self.surrogate.layout.pp, least.rungs_within(least.slowest_s + ceiling_s - least.step_s)
-        sizes = [range(size.start, min(size.stop, size.start + more[c % pp])) for c, size in enumerate(self.sizes)]
+    def narrowed(self, bound: SplitBound, ceiling_s: float) -> Sizes:
+        """The sizes, less those with which a rank cannot fit or the step would take longer than the ceiling."""
+        counts = bound.counts_within(bound.slowest_s + ceiling_s - bound.step_s)
+        sizes = [
+            range(size.start, min(size.stop, size.start + counts[self.pipeline.rank_of(chunk)]))
+            for chunk, size in enumerate(self.sizes)
+        ]
         return tightened(sizes, len(self.chain.blocks))
 
-    def blocks(self, least: Least) -> list[int]:
-        """A split that follows the ladders. Ranks fill their chunks in the same order, which keeps the rounds even."""
-        pp, blocks = self.surrogate.layout.pp, [size.start for size in self.sizes]
-        rungs = sorted((load_s, -rank) for rank, ladder in enumerate(least.ladders) for load_s in ladder[1:])
-        ends = self._ends_in_blocks(least)
-        for _, rank in rungs[: len(self.chain.blocks) - sum(blocks)]:
-            open_chunks = (c for c in range(-rank, len(blocks), pp) if blocks[c] + 1 in self.sizes[c])
+    def blocks(self, bound: SplitBound) -> list[int]:
+        """A split that follows the curves. Ranks fill their chunks in the same order, which keeps the turns even."""
+        blocks = [size.start for size in self.sizes]
+        points = [(load_s, rank) for rank, curve_s in enumerate(bound.curves_s) for load_s in curve_s[1:]]
+        points.sort(key=lambda point: (point[0], -point[1]))  # a tie goes to the later rank, which holds less
+        ends = self._ends_in_blocks(bound)
+        for _, rank in points[: len(self.chain.blocks) - sum(blocks)]:
+            open_chunks = (chunk for chunk in self.pipeline.chunks_of(rank) if blocks[chunk] + 1 in self.sizes[chunk])
             blocks[min(open_chunks, key=lambda chunk: (blocks[chunk] + ends.get(chunk, 0), -chunk))] += 1
         return blocks
 
-    def late_blocks(self, least: Least) -> tuple[int, ...] | None:
+    def late_blocks(self, bound: SplitBound) -> tuple[int, ...] | None:
         """A split within the bound that fills the last chunks first, since they hold the fewest micro-batches."""
-        pp, blocks = self.surrogate.layout.pp, [size.start for size in self.sizes]
-        rooms = [rungs - 1 for rungs in least.rungs_within(least.slowest_s)]
-        left, share = len(self.chain.blocks) - sum(blocks), ceil(len(self.chain.blocks) / len(blocks))
-        wanted = [share] * len(blocks)
-        wanted[-1] -= self._ends_in_blocks(least)[len(blocks) - 1]
+        blocks = [size.start for size in self.sizes]
+        rooms = [count - 1 for count in bound.counts_within(bound.slowest_s)]
+        left = len(self.chain.blocks) - sum(blocks)
+        wanted = [ceil(len(self.chain.blocks) / len(blocks))] * len(blocks)
+        wanted[-1] -= self._ends_in_blocks(bound)[len(blocks) - 1]
         for chunk in reversed(range(len(blocks))):
-            more = max(0, min(min(wanted[chunk], self.sizes[chunk][-1]) - blocks[chunk], rooms[chunk % pp], left))
-            blocks[chunk], rooms[chunk % pp], left = blocks[chunk] + more, rooms[chunk % pp] - more, left - more
+            rank = self.pipeline.rank_of(chunk)
+            most = min(wanted[chunk], self.sizes[chunk][-1])
+            more = max(0, min(most - blocks[chunk], rooms[rank], left))
+            blocks[chunk] += more
+            rooms[rank] -= more
+            left -= more
         return None if left else tuple(blocks)
 
-    def _ends_in_blocks(self, least: Least) -> dict[int, int]:
-        block_s = min((ladder[1] - ladder[0] for ladder in least.ladders if ladder[1:]), default=0) or 1
+    def _ends_in_blocks(self, bound: SplitBound) -> dict[int, int]:
+        """For the first and the last chunk, the blocks that its inputs or heads are worth."""
+        block_s = min((curve_s[1] - curve_s[0] for curve_s in bound.curves_s if curve_s[1:]), default=0) or 1
         return {chunk: round(self.around[chunk].load_s / block_s) for chunk in (0, len(self.sizes) - 1)}
 
-    def _sums_s(self, scheme: Scheme) -> tuple[float, float]:
+    def _mean_load_and_fill_s(self, scheme: Scheme) -> tuple[float, float]:
         """The mean load and the fill, with every block on the rank that suits it best."""
         surrogate = self.surrogate
-        ranks = {id(site): rank for rank, site in enumerate(surrogate.sites)}.values()
-        load_s, fill_s = sum([each.load_s for each in self.around]), sum([each.fill_s for each in self.around])
-        more_load_s = more_fill_s = inf
-        for unit, count in surrogate.pricing.unit_counts.items():
-            if unit.role == "block":
-                items = [self._floor(rank, (unit,), scheme.options).item for rank in ranks]
-                least_load_s, least_fill_s = min(each.load_s for each in items), min(each.fill_s for each in items)
-                load_s, fill_s = load_s + count * least_load_s, fill_s + count * least_fill_s
-                if scheme.leading:
-                    items = [surrogate.item(rank, unit, scheme.leading) for rank in ranks]
-                    more_load_s = min(more_load_s, *(each.load_s - least_load_s for each in items))
-                    more_fill_s = min(more_fill_s, *(each.fill_s - least_fill_s for each in items))
+        placements = dict.fromkeys(surrogate.placements)
+        load_s = sum([each.load_s for each in self.around])
+        fill_s = sum([each.fill_s for each in self.around])
+        more_load_s = more_fill_s = inf  # the least that the leading strategy adds to a block
+        for layer_type, count in self.chain.block_counts.items():
+            items = [self._floor(placement, (layer_type,), scheme.options).item for placement in placements]
+            least_load_s = min(each.load_s for each in items)
+            least_fill_s = min(each.fill_s for each in items)
+            load_s += count * least_load_s
+            fill_s += count * least_fill_s
+            if scheme.leading:
+                items = [surrogate.item(placement, layer_type, scheme.leading) for placement in placements]
+                more_load_s = min(more_load_s, *(each.load_s - least_load_s for each in items))
+                more_fill_s = min(more_fill_s, *(each.fill_s - least_fill_s for each in items))
         if scheme.leading:
-            leading = sum(min(scheme.first, size.start) for size in self.sizes)
-            leading = max(leading, len(self.chain.blocks) - sum(max(0, s.stop - 1 - scheme.first) for s in self.sizes))
-            load_s, fill_s = load_s + leading * more_load_s, fill_s + leading * more_fill_s
-        return load_s / surrogate.layout.pp, fill_s
+            in_smallest = sum(min(scheme.first, size.start) for size in self.sizes)
+            most_others = sum(max(0, size[-1] - scheme.first) for size in self.sizes)
+            leading = max(in_smallest, len(self.chain.blocks) - most_others)
+            load_s += leading * more_load_s
+            fill_s += leading * more_fill_s
+        return load_s / self.pipeline.stages, fill_s
 
-    def _ladder(self, rank: int, scheme: Scheme) -> list[float] | None:
-        """Empty if even the fewest blocks overflow the device, and None if they overflow the host."""
-        surrogate = self.surrogate
-        moment = max(moments(surrogate.shape, rank), key=lambda each: each[::-1])
-        load_s = size_bytes = host_bytes = working_bytes = 0.0
-        loads_s, sizes_bytes, price = [], [], inf
-        savings_bytes, saving_bytes = [], 0.0
-        for in_flight, chunk in zip(moment, range(rank, len(self.sizes), surrogate.layout.pp), strict=True):
-            around, size = self.around[chunk], self.sizes[chunk]
-            load_s, host_bytes = load_s + around.load_s, host_bytes + around.host_bytes
-            size_bytes += around.resident_bytes + in_flight * around.held_bytes
+    def _curve_s(self, rank: int, scheme: Scheme) -> list[float] | None:
+        """The rank's load curve. Empty if even its fewest blocks overflow the device, and None if the host.
+
+        Memory is checked at one of the rank's moments only, which can only lower the curve. What the quickest
+        strategies overflow by is bought back at the lowest price that any other strategy asks for a byte.
+        """
+        moment = max(self.pipeline.moments(rank), key=lambda each: each[::-1])
+        load_s = size_bytes = host_bytes = working_bytes = saving_bytes = 0.0  # with the fewest blocks
+        loads_s = []  # of each further block, as are the next two
+        sizes_bytes = []
+        savings_bytes = []
+        s_per_byte = inf
+        for in_flight, chunk in zip(moment, self.pipeline.chunks_of(rank), strict=True):
+            around = self.around[chunk]
+            load_s += around.load_s
+            host_bytes += around.host_bytes
+            size_bytes += around.lasting_bytes(in_flight)
             working_bytes = max(working_bytes, around.working_bytes)
-            for first, count, (item, saved_bytes, s_per_byte) in self._places(rank, chunk, scheme):
-                each_bytes, needed = item.resident_bytes + in_flight * item.held_bytes, min(count, size.start - first)
-                price = min(price, s_per_byte / in_flight) if in_flight else price
-                if needed > 0:
-                    load_s, size_bytes = load_s + needed * item.load_s, size_bytes + needed * each_bytes
-                    host_bytes, working_bytes = host_bytes + needed * item.host_bytes, max(working_bytes, item[5])
-                    saving_bytes, count = saving_bytes + needed * in_flight * saved_bytes, count - needed
-                loads_s += [item.load_s] * count
-                sizes_bytes += [each_bytes] * count
-                savings_bytes += [in_flight * saved_bytes] * count
-        if host_bytes and host_bytes > surrogate.host_rooms_bytes[rank]:
+            for first, places, floor in self._stretches(chunk, scheme):
+                block_bytes = floor.item.lasting_bytes(in_flight)
+                needed = max(0, min(places, self.sizes[chunk].start - first))
+                if in_flight:
+                    s_per_byte = min(s_per_byte, floor.s_per_byte / in_flight)
+                if needed:
+                    load_s += needed * floor.item.load_s
+                    size_bytes += needed * block_bytes
+                    host_bytes += needed * floor.item.host_bytes
+                    saving_bytes += needed * in_flight * floor.saving_bytes
+                    working_bytes = max(working_bytes, floor.item.working_bytes)
+                loads_s += [floor.item.load_s] * (places - needed)
+                sizes_bytes += [block_bytes] * (places - needed)
+                savings_bytes += [in_flight * floor.saving_bytes] * (places - needed)
+        if host_bytes and host_bytes > self.surrogate.host_rooms_bytes[rank]:
             return None
         if len(moment) > 1:  # the next block may go to any of the rank's chunks
-            loads_s, sizes_bytes, savings_bytes = sorted(loads_s), sorted(sizes_bytes), sorted(savings_bytes)[::-1]
-        ladder = []
-        for rung_s, over_bytes, saved_bytes in zip(
+            loads_s.sort()
+            sizes_bytes.sort()
+            savings_bytes.sort(reverse=True)
+        curve_s = []
+        for point_s, over_bytes, saved_bytes in zip(
             accumulate(loads_s, initial=load_s),
-            accumulate(sizes_bytes, initial=size_bytes + working_bytes - surrogate.rooms_bytes[rank]),
+            accumulate(sizes_bytes, initial=size_bytes + working_bytes - self.surrogate.rooms_bytes[rank]),
             accumulate(savings_bytes, initial=saving_bytes),
             strict=True,
         ):
             if over_bytes > saved_bytes:
                 break
-            ladder.append(rung_s + over_bytes * price if over_bytes > 0 else rung_s)
-        return list(accumulate(ladder[::-1], min))[::-1]
+            curve_s.append(point_s + over_bytes * s_per_byte if over_bytes > 0 else point_s)
+        return list(accumulate(curve_s[::-1], min))[::-1]
 
-    def _places(self, rank: int, chunk: int, scheme: Scheme) -> list[tuple[int, int, Floor]]:
-        """The chunk's places in stretches: the first place, their number, and the floor of what can lie there."""
-        most, window = self.sizes[chunk].stop - 1, self.windows[chunk]
-        chain, leading = self.chain, min(most, scheme.first)
-        stretches = [(first, count) for first, count in ((0, leading), (leading, most - leading)) if count]
+    def _stretches(self, chunk: int, scheme: Scheme) -> list[Stretch]:
+        """The chunk's places, each with the floor of what can lie there."""
+        chain = self.chain
+        placement = self.surrogate.placement_of(chunk)
+        window = self.windows[chunk]
+        most = self.sizes[chunk][-1]
+        leading = min(most, scheme.first)
+        spans = [span for span in (range(leading), range(leading, most)) if span]
         if not chain.alike and len(window) == len(self.sizes[chunk]) == 1:  # its blocks are known, and all needed
             return [
-                (0, blocks, self._floor(rank, (unit,), scheme.at(first)))
-                for first, count in stretches
-                for unit, blocks in chain.counts(window.start + first, window.start + first + count).items()
+                Stretch(0, blocks, self._floor(placement, (layer_type,), scheme.at(span.start)))
+                for span in spans
+                for layer_type, blocks in chain.counts(window.start + span.start, window.start + span.stop).items()
             ]
         if not chain.alike and most <= FEW_PLACES:
-            stretches = [(place, 1) for place in range(most)]
-        kinds = (chain.kinds(window.start + first, window.stop + first + count - 1) for first, count in stretches)
+            spans = [range(place, place + 1) for place in range(most)]
         return [
-            (first, count, self._floor(rank, each, scheme.at(first)))
-            for (first, count), each in zip(stretches, kinds, strict=True)
-            if each
+            Stretch(span.start, len(span), self._floor(placement, layer_types, scheme.at(span.start)))
+            for span in spans
+            if (layer_types := chain.types_in(window.start + span.start, window[-1] + span.stop))
         ]
 
-    def _floor(self, rank: int, units: tuple[Unit, ...], options: tuple[Strategy, ...]) -> Floor:
-        if (known := self._floors.get(key := (id(self.surrogate.sites[rank]), units, options))) is None:
-            priced = ([self.surrogate.item(rank, unit, strategy) for unit in units] for strategy in options)
-            items = [Item._make(map(min, rows[0], *rows)) for rows in priced]
-            quickest = min(items)
-            savings = [(quickest[2] + quickest[3] - each[2] - each[3], each.load_s - quickest.load_s) for each in items]
-            savings = [(saved_bytes, more_s) for saved_bytes, more_s in savings if saved_bytes > 0]
-            known = self._floors[key] = Floor(
-                quickest._replace(
-                    fill_s=min(e.fill_s for e in items), working_bytes=min(e.working_bytes for e in items)
-                ),
-                max((saved_bytes for saved_bytes, _ in savings), default=0),
-                min((more_s / saved_bytes for saved_bytes, more_s in savings), default=inf),
-            )
-        return known
+    def _floor_of(
+        self, placement: Placement, layer_types: tuple[LayerType, ...], options: tuple[Strategy, ...]
+    ) -> Floor:
+        """The floor of a block of any of these types, under any of these strategies."""
+        items = []
+        for strategy in options:
+            priced = [self.surrogate.item(placement, layer_type, strategy) for layer_type in layer_types]
+            items.append(Item._make(map(min, priced[0], *priced)))
+        quickest = min(items)
+        saving_bytes = 0.0
+        s_per_byte = inf
+        for item in items:
+            if (saved_bytes := quickest.lasting_bytes(1) - item.lasting_bytes(1)) > 0:
+                saving_bytes = max(saving_bytes, saved_bytes)
+                s_per_byte = min(s_per_byte, (item.load_s - quickest.load_s) / saved_bytes)
+        least = quickest._replace(
+            fill_s=min(item.fill_s for item in items), working_bytes=min(item.working_bytes for item in items)
+        )
+        return Floor(least, saving_bytes, s_per_byte)

@@ -1,4 +1,4 @@
-"""The ILP of one layout: one setting for the whole job, and under it one pattern for each chunk."""
+"""The ILP of one layout: one variant for the whole job, and under it one pattern for each chunk."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from math import ceil, floor
 from typing import NamedTuple
 
-from planner.cost.pipeline.schedules import moments
 from planner.search.partition.chunk_sizes import Chain
 from planner.search.partition.cpsat import Program, Variable
 from planner.search.partition.objective import STALL_WEIGHT, Surrogate
@@ -17,7 +16,7 @@ TICKS = 2**20  # in the ceiling; times are rounded to these
 GRAIN_BYTES = 2**16  # memory is rounded up to this
 
 
-class Setting(NamedTuple):
+class Variant(NamedTuple):
     """Collective algorithms and in-network reduction (in the surrogate's layout), with a scheme of strategies."""
 
     surrogate: Surrogate
@@ -28,40 +27,41 @@ class Setting(NamedTuple):
 
 class Solution(NamedTuple):
     step_s: float
-    setting: Setting
+    variant: Variant
     chunks: Sequence[Pattern]
     ragged: bool = False  # evening it out waits until it is priced, which most greedy splits never are
 
 
 class Pick(NamedTuple):
     variable: Variable
-    setting: int
+    variant: int
     pattern: Pattern
 
 
 class Variables(NamedTuple):
-    settings: list[Variable]
+    variants: list[Variable]
     picks: list[list[Pick]]  # per chunk
     slowest: Variable  # the largest load of a rank
-    rounds: list[Variable]  # the largest load of a chunk, in each round of an interleaved pipeline
+    turns: list[Variable]  # the largest load of a chunk, in each turn of an interleaved pipeline
 
 
 Ticks = Callable[[float], int]
 
 
 def solve(
-    settings: Sequence[Setting], chain: Chain, ceiling_s: float, gap: float, effort: float, start: Solution | None
+    variants: Sequence[Variant], chain: Chain, ceiling_s: float, gap: float, effort: float, start: Solution | None
 ) -> tuple[Solution | None, float]:
     """The best solution under the ceiling that was found, and a bound on the best that there is."""
-    layout, program = settings[0].surrogate.layout, Program()
+    layout = variants[0].surrogate.layout
+    program = Program()
 
     def ticks(time_s: float) -> int:
         return round(min(time_s / ceiling_s, 2) * TICKS)
 
     variables = Variables(
-        [program.boolean() for _ in settings],
+        [program.boolean() for _ in variants],
         [
-            [Pick(program.boolean(), s, each) for s, setting in enumerate(settings) for each in setting.patterns[chunk]]
+            [Pick(program.boolean(), s, each) for s, variant in enumerate(variants) for each in variant.patterns[chunk]]
             for chunk in range(layout.chunks)
         ],
         program.integer(0, TICKS),
@@ -69,38 +69,39 @@ def solve(
     )
     one_pattern_per_chunk(program, variables)
     chunks_cover_the_model(program, variables, chain)
-    slowest_rank(program, variables, settings, ticks)
-    slowest_chunk_of_each_round(program, variables, ticks)
+    slowest_rank(program, variables, variants, ticks)
+    slowest_chunk_of_each_turn(program, variables, ticks)
     for rank in range(layout.pp):
-        device_memory(program, variables, settings, rank)
-        host_memory(program, variables, settings, rank)
+        device_memory(program, variables, variants, rank)
+        host_memory(program, variables, variants, rank)
 
     scale = 4  # makes the weights whole
-    stall = round(scale * STALL_WEIGHT) if variables.rounds else 0
-    objective = [(variables.slowest, scale - stall), *((each, stall) for each in variables.rounds)]
+    stall = round(scale * STALL_WEIGHT) if variables.turns else 0
+    objective = [(variables.slowest, scale - stall), *((each, stall) for each in variables.turns)]
     objective += [(pick.variable, scale * ticks(pick.pattern.item.fill_s)) for row in variables.picks for pick in row]
-    objective += [(v, scale * ticks(s.surrogate.constant_s)) for v, s in zip(variables.settings, settings, strict=True)]
+    objective += [(v, scale * ticks(s.surrogate.constant_s)) for v, s in zip(variables.variants, variants, strict=True)]
     program.require(objective, most=scale * (TICKS + 2 * layout.chunks))
-    result = program.minimise(objective, _hint(variables, settings, start), floor(gap * scale * TICKS), effort)
+    result = program.minimise(objective, _hint(variables, variants, start), floor(gap * scale * TICKS), effort)
     bound_s = min(ceiling_s, result.bound / (scale * TICKS) * ceiling_s)
     if (values := result.values) is None:
         return None, bound_s
     picks = [next(pick for pick in row if values[pick.variable]) for row in variables.picks]
-    setting, chunks = settings[picks[0].setting], [pick.pattern for pick in picks]
-    return Solution(setting.surrogate.step_s([chunk.item for chunk in chunks]), setting, chunks), bound_s
+    variant = variants[picks[0].variant]
+    chunks = [pick.pattern for pick in picks]
+    return Solution(variant.surrogate.step_s([chunk.item for chunk in chunks]), variant, chunks), bound_s
 
 
 def one_pattern_per_chunk(program: Program, variables: Variables) -> None:
-    program.require(((each, 1) for each in variables.settings), 1, 1)
+    program.require(((each, 1) for each in variables.variants), 1, 1)
     for row in variables.picks:
-        for index, setting in enumerate(variables.settings):
-            program.require([(setting, -1), *((pick.variable, 1) for pick in row if pick.setting == index)], 0, 0)
+        for index, variant in enumerate(variables.variants):
+            program.require([(variant, -1), *((pick.variable, 1) for pick in row if pick.variant == index)], 0, 0)
 
 
 def chunks_cover_the_model(program: Program, variables: Variables, chain: Chain) -> None:
     """Each chunk starts where the last one stopped. If all blocks are alike, only their number matters."""
     blocks = len(chain.blocks)
-    sizes = [[(pick.variable, len(pick.pattern.run.units)) for pick in row] for row in variables.picks]
+    sizes = [[(pick.variable, pick.pattern.blocks) for pick in row] for row in variables.picks]
     program.require((term for row in sizes for term in row), blocks, blocks)
     if chain.alike:
         return
@@ -113,40 +114,39 @@ def chunks_cover_the_model(program: Program, variables: Variables, chain: Chain)
         start = stop
 
 
-def slowest_rank(program: Program, variables: Variables, settings: Sequence[Setting], ticks: Ticks) -> None:
-    pp = settings[0].surrogate.layout.pp
-    for rank in range(pp):
-        loads = ((pick.variable, ticks(pick.pattern.item.load_s)) for row in variables.picks[rank::pp] for pick in row)
+def slowest_rank(program: Program, variables: Variables, variants: Sequence[Variant], ticks: Ticks) -> None:
+    pipeline = variants[0].surrogate.pipeline
+    for rank in range(pipeline.stages):
+        picks = (pick for chunk in pipeline.chunks_of(rank) for pick in variables.picks[chunk])
+        loads = ((pick.variable, ticks(pick.pattern.item.load_s)) for pick in picks)
         program.require([*loads, (variables.slowest, -1)], most=0)
-    floors = [(v, ticks(each.slowest_s)) for v, each in zip(variables.settings, settings, strict=True)]
+    floors = [(v, ticks(each.slowest_s)) for v, each in zip(variables.variants, variants, strict=True)]
     program.require([*floors, (variables.slowest, -1)], most=0)
 
 
-def slowest_chunk_of_each_round(program: Program, variables: Variables, ticks: Ticks) -> None:
-    if not variables.rounds:
+def slowest_chunk_of_each_turn(program: Program, variables: Variables, ticks: Ticks) -> None:
+    if not variables.turns:
         return
-    pp = len(variables.picks) // len(variables.rounds)
+    pp = len(variables.picks) // len(variables.turns)
     for chunk, row in enumerate(variables.picks):
         loads = ((pick.variable, ticks(pick.pattern.item.load_s)) for pick in row)
-        program.require([*loads, (variables.rounds[chunk // pp], -1)], most=0)
-    program.require([(variables.slowest, 1), *((each, -1) for each in variables.rounds)], most=pp)
+        program.require([*loads, (variables.turns[chunk // pp], -1)], most=0)
+    program.require([(variables.slowest, 1), *((each, -1) for each in variables.turns)], most=pp)
 
 
-def device_memory(program: Program, variables: Variables, settings: Sequence[Setting], rank: int) -> None:
+def device_memory(program: Program, variables: Variables, variants: Sequence[Variant], rank: int) -> None:
     """At each moment at which it may peak. A chunk that has its rank to itself has only patterns that fit."""
-    surrogate = settings[0].surrogate
-    if not variables.rounds:
+    surrogate = variants[0].surrogate
+    if not variables.turns:
         return
-    rows, room = variables.picks[rank :: surrogate.layout.pp], floor(surrogate.rooms_bytes[rank] / GRAIN_BYTES)
+    rows = [variables.picks[chunk] for chunk in surrogate.pipeline.chunks_of(rank)]
+    room = floor(surrogate.rooms_bytes[rank] / GRAIN_BYTES)
     most_working = max(_grains(pick.pattern.item.working_bytes) for row in rows for pick in row)
     binding = []
-    for moment in moments(surrogate.shape, rank):
+    for moment in surrogate.pipeline.moments(rank):
         terms = [
-            [
-                (pick.variable, _grains(pick.pattern.item.resident_bytes + n * pick.pattern.item.held_bytes))
-                for pick in row
-            ]
-            for n, row in zip(moment, rows, strict=True)
+            [(pick.variable, _grains(pick.pattern.item.lasting_bytes(in_flight))) for pick in row]
+            for in_flight, row in zip(moment, rows, strict=True)
         ]
         if sum(max(weight for _, weight in row) for row in terms) + most_working > room:
             binding.append([term for row in terms for term in row])
@@ -159,10 +159,10 @@ def device_memory(program: Program, variables: Variables, settings: Sequence[Set
         program.require([*held, (working, 1)], most=room)
 
 
-def host_memory(program: Program, variables: Variables, settings: Sequence[Setting], rank: int) -> None:
-    surrogate = settings[0].surrogate
-    if variables.rounds and surrogate.layout.offload != "none":
-        picks = (pick for row in variables.picks[rank :: surrogate.layout.pp] for pick in row)
+def host_memory(program: Program, variables: Variables, variants: Sequence[Variant], rank: int) -> None:
+    surrogate = variants[0].surrogate
+    if variables.turns and surrogate.layout.offload != "none":
+        picks = (pick for chunk in surrogate.pipeline.chunks_of(rank) for pick in variables.picks[chunk])
         room = floor(surrogate.host_rooms_bytes[rank] / GRAIN_BYTES)
         program.require(((pick.variable, _grains(pick.pattern.item.host_bytes)) for pick in picks), most=room)
 
@@ -171,12 +171,12 @@ def _grains(size_bytes: float) -> int:
     return ceil(size_bytes / GRAIN_BYTES)
 
 
-def _hint(variables: Variables, settings: Sequence[Setting], start: Solution | None) -> dict[Variable, int]:
+def _hint(variables: Variables, variants: Sequence[Variant], start: Solution | None) -> dict[Variable, int]:
     if start is None:
         return {}
-    alike = [each[:2] == start.setting[:2] for each in settings]
+    alike = [each[:2] == start.variant[:2] for each in variants]
     return {
-        pick.variable: int(alike[pick.setting] and pick.pattern.item == chunk.item)
+        pick.variable: int(alike[pick.variant] and pick.pattern.item == chunk.item)
         for row, chunk in zip(variables.picks, start.chunks, strict=True)
         for pick in row
     }

@@ -1,21 +1,21 @@
-"""One leaf of the tree: its settings, each with a bound, and the best assignment under any of them."""
+"""One leaf of the tree: its variants, each with a bound, and the best assignment under any of them."""
 
 from __future__ import annotations
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any
 
 from planner.plan.keys import choices
 from planner.plan.layout import Assignment, Layout
 from planner.plan.split import split_text
 from planner.search.partition import chunk_sizes, ilp
 from planner.search.partition.chunk_sizes import Chain, Sizes
-from planner.search.partition.greedy import Bottleneck, Least
-from planner.search.partition.ilp import Setting, Solution
+from planner.search.partition.greedy import GreedySplitter, SplitBound
+from planner.search.partition.ilp import Solution, Variant
 from planner.search.partition.objective import Surrogate
 from planner.search.partition.patterns import Patterns, strategies_of
 from planner.search.space.collective_options import collective_settings
@@ -25,13 +25,14 @@ from planner.targets.target import PartialLayout
 
 EVENING_MOVES = 24
 COUNTS = 12  # of leading blocks; a stage with more blocks tries about so many counts
-MOST_CHOICES = 1200  # of a size for a chunk under a setting, in one ILP
+MOST_CHOICES = 1200  # of a size for a chunk under a variant, in one ILP
 _LATE_KEYS = ("bucket_mib", "buckets", "priority")  # pinned, or left at their defaults
 
 
-class Bounded(NamedTuple):
-    least: Least
-    bottleneck: Bottleneck
+@dataclass(frozen=True, eq=False)
+class Bounded:
+    bound: SplitBound
+    splitter: GreedySplitter
     scheme: Scheme
 
 
@@ -41,8 +42,8 @@ class Candidate:
     def __init__(self, space: Space, chain: Chain, partial: PartialLayout, margin: float, *, uniform: bool) -> None:
         self.space, self.chain, self.uniform = space, chain, uniform
         self._later: list[tuple[float, Iterator[Bounded]]] = []  # higher counts, with a bound on them all
-        self.options = sorted(self._bounded(partial, margin), key=lambda option: option.least.step_s)
-        self.bound_s = self.options[0].least.step_s if self.options else inf
+        self.options = sorted(self._bounded(partial, margin), key=lambda option: option.bound.step_s)
+        self.bound_s = self.options[0].bound.step_s if self.options else inf
 
     def _bounded(self, partial: PartialLayout, margin: float) -> Iterator[Bounded]:
         space = self.space
@@ -57,33 +58,33 @@ class Candidate:
                     break
                 forced = any(value != getattr(Layout, key) for key, value in keys.items())
                 surrogate = Surrogate(space.pricing, replace(layout, **keys), margin) if forced else plain
-                bottleneck = Bottleneck(surrogate, self.chain, sizes)
-                yield from (each for each in self._schemes(bottleneck, schemes) if each.least.step_s < inf)
+                splitter = GreedySplitter(surrogate, self.chain, sizes)
+                yield from (each for each in self._schemes(splitter, schemes) if each.bound.step_s < inf)
 
     def _sizes(self, layout: Layout) -> Iterator[Sizes]:
         blocks, target = len(self.chain.blocks), self.space.target
-        sizes = self.chain.sizes(target, layout)
+        sizes = chunk_sizes.sizes_of(self.space.pricing, target, layout)
         splits = [*(choices(self.space.fix, "split") or [""] * self.uniform)]
         if not splits:
             yield sizes
         for split in splits:
             if not split:
-                yield chunk_sizes.fixed(chunk_sizes.balanced(sizes, blocks, layout) or ())
+                yield chunk_sizes.fixed(chunk_sizes.balanced(sizes, blocks) or ())
             elif len(counts := list(map(int, str(split).split("/")))) == layout.chunks and sum(counts) == blocks:
                 filled = all(counts[1:-1] if target.empty_end_stages(layout) else counts)
                 yield chunk_sizes.fixed(counts) if filled and (target.uneven_stages or len(set(counts)) == 1) else ()
 
-    def _schemes(self, bottleneck: Bottleneck, schemes: list[Scheme]) -> Iterator[Bounded]:
+    def _schemes(self, splitter: GreedySplitter, schemes: list[Scheme]) -> Iterator[Bounded]:
         for scheme in schemes:
             if not scheme.leading or scheme.first:
-                yield Bounded(bottleneck.least(scheme), bottleneck, scheme)
+                yield Bounded(splitter.bound(scheme), splitter, scheme)
                 continue
-            counts, best_s = _counts(bottleneck, scheme), inf
+            counts, best_s = _counts(splitter, scheme), inf
             for option in counts:
                 yield option
-                best_s = min(best_s, option.least.step_s)
-                if option.least.spread_s >= best_s * (1 - 1e-9):
-                    self._later.append((option.least.spread_s, counts))
+                best_s = min(best_s, option.bound.step_s)
+                if option.bound.spread_s >= best_s * (1 - 1e-9):
+                    self._later.append((option.bound.spread_s, counts))
                     break
 
     def _extend(self, ceiling_s: float) -> bool:
@@ -91,9 +92,9 @@ class Candidate:
         for index, (spread_s, counts) in enumerate(self._later):
             if spread_s < ceiling_s:
                 option = next(counts, None)
-                self._later[index] = (option.least.spread_s if option else inf), counts
-                if option and option.least.step_s < inf:
-                    insort(self.options, option, key=lambda each: each.least.step_s)
+                self._later[index] = (option.bound.spread_s if option else inf), counts
+                if option and option.bound.step_s < inf:
+                    insort(self.options, option, key=lambda each: each.bound.step_s)
                 return True
         return False
 
@@ -102,37 +103,40 @@ class Candidate:
         best, tried = None, set()
         while True:
             ceiling_s = min(ceiling_s, best.step_s if best else inf)
-            option = next((each for each in self.options if id(each) not in tried), None)
-            if option is None or option.least.step_s >= ceiling_s:
+            option = next((each for each in self.options if each not in tried), None)
+            if option is None or option.bound.step_s >= ceiling_s:
                 if self._extend(ceiling_s):
                     continue
                 return best
-            tried.add(id(option))
+            tried.add(option)
             for found in self._greedy(option):
                 if best is None or found.step_s < best.step_s * (1 - 1e-9):
                     best = found
 
     def _greedy(self, option: Bounded) -> list[Solution]:
-        least, bottleneck, scheme = option
-        layout, patterns = bottleneck.surrogate.layout, Patterns(bottleneck.surrogate, self.chain, scheme)
+        """The solutions of the balanced split and of the one that the option's bound suggests."""
+        bound = option.bound
+        splitter = option.splitter
+        layout = splitter.surrogate.layout
+        patterns = Patterns(splitter.surrogate, self.chain, option.scheme)
         splits = (
-            chunk_sizes.balanced(bottleneck.sizes, len(self.chain.blocks), layout),
-            tuple(bottleneck.blocks(least)),
+            chunk_sizes.balanced(splitter.sizes, len(self.chain.blocks)),
+            tuple(splitter.blocks(bound)),
         )
         found = [each for blocks in dict.fromkeys(splits) if blocks and (each := _with_blocks(patterns, blocks))]
-        if found or layout.virtual_stages == 1 or (late := bottleneck.late_blocks(least)) in splits or not late:
+        if found or layout.virtual_stages == 1 or (late := splitter.late_blocks(bound)) in splits or not late:
             return found
         return [lean._replace(ragged=True)] if (lean := _with_blocks(patterns, late)) else []
 
     def evened(self, solution: Solution) -> Solution:
         """Many splits share one slowest stage. Of those, this looks for the most even."""
-        surrogate, scheme = solution.setting[:2]
-        sizes = next(each.sizes for _, each, _ in self.options if each.surrogate is surrogate)
+        surrogate, scheme = solution.variant[:2]
+        sizes = next(each.splitter.sizes for each in self.options if each.splitter.surrogate is surrogate)
         if choices(self.space.fix, "split"):
             return solution
         patterns, refused = Patterns(surrogate, self.chain, scheme), set()
         for _ in range(EVENING_MOVES):
-            blocks = [len(chunk.run.units) for chunk in solution.chunks]
+            blocks = [chunk.blocks for chunk in solution.chunks]
             takers = [c for c, count in enumerate(blocks) if count + 1 in sizes[c] and c not in refused]
             giver = max(range(len(blocks)), key=lambda c: (blocks[c] - 1 in sizes[c], blocks[c], -c))
             taker = min(takers, key=lambda chunk: blocks[chunk], default=giver)
@@ -149,8 +153,9 @@ class Candidate:
     def settled(self) -> bool:
         """Whether `quick` has tried all that there is."""
         return all(
-            _settled(bottleneck.sizes) and (len(scheme.options) == 1 or bottleneck.surrogate.layout.virtual_stages == 1)
-            for _, bottleneck, scheme in self.options
+            _settled(each.splitter.sizes)
+            and (len(each.scheme.options) == 1 or each.splitter.pipeline.virtual_stages == 1)
+            for each in self.options
         )
 
     def solve(
@@ -160,30 +165,33 @@ class Candidate:
         ceiling_s = min(ceiling_s, start.step_s if start else 8 * self.bound_s)
         while self._extend(ceiling_s):
             pass
-        settings: list[Setting] = []
+        variants: list[Variant] = []
         room, unproved_s = MOST_CHOICES, ceiling_s
-        for least, bottleneck, scheme in self.options:
-            if least.step_s > ceiling_s or not (sizes := bottleneck.narrowed(least, ceiling_s)):
+        for option in self.options:
+            bound = option.bound
+            splitter = option.splitter
+            scheme = option.scheme
+            if bound.step_s > ceiling_s or not (sizes := splitter.narrowed(bound, ceiling_s)):
                 continue
-            if sum(map(len, sizes)) > room:  # too large to prove: keep near the greedy split, or leave the setting out
-                unproved_s = min(unproved_s, least.step_s)
-                sizes = chunk_sizes.near(bottleneck.blocks(least), bottleneck.sizes, 1)
-                if settings and sum(map(len, sizes)) > room:
+            if sum(map(len, sizes)) > room:  # too large to prove: keep near the greedy split, or leave the variant out
+                unproved_s = min(unproved_s, bound.step_s)
+                sizes = chunk_sizes.near(splitter.blocks(bound), splitter.sizes, 1)
+                if variants and sum(map(len, sizes)) > room:
                     break
             room -= sum(map(len, sizes))
-            patterns = Patterns(bottleneck.surrogate, self.chain, scheme).within(sizes)
+            patterns = Patterns(splitter.surrogate, self.chain, scheme).within(sizes)
             patterns = [[each for each in row if each.item.load_s <= ceiling_s] for row in patterns]
             if all(patterns):
-                settings.append(Setting(bottleneck.surrogate, scheme, patterns, least.slowest_s))
-        if not settings:
+                variants.append(Variant(splitter.surrogate, scheme, patterns, bound.slowest_s))
+        if not variants:
             return None, unproved_s
         hint = start if start and start.step_s <= ceiling_s else None
-        solution, bound_s = ilp.solve(settings, self.chain, ceiling_s, gap, effort, hint)
+        solution, bound_s = ilp.solve(variants, self.chain, ceiling_s, gap, effort, hint)
         return solution, min(bound_s, unproved_s)
 
     def assignment(self, solution: Solution) -> Assignment:
-        surrogate, scheme = solution.setting[:2]
-        blocks = tuple(len(chunk.run.units) for chunk in solution.chunks)
+        surrogate, scheme = solution.variant[:2]
+        blocks = tuple(chunk.blocks for chunk in solution.chunks)
         chosen = [strategy for chunk in solution.chunks for strategy in strategies_of(chunk, scheme)]
         recomputes, layout = {strategy.recompute for strategy in chosen}, surrogate.layout
         keys: dict[str, Any] = {"split": split_text(blocks, layout)}
@@ -200,16 +208,16 @@ class Candidate:
         return Assignment(replace(layout, **keys), blocks, strategies)
 
 
-def _counts(bottleneck: Bottleneck, scheme: Scheme) -> Iterator[Bounded]:
+def _counts(splitter: GreedySplitter, scheme: Scheme) -> Iterator[Bounded]:
     """From the fewest leading blocks with which the devices can hold the layers, until the hosts cannot."""
-    counts = range(1, max(size.stop for size in bottleneck.sizes) - 1)
-    least = cache(lambda count: bottleneck.least(scheme._replace(first=count)))
-    first = bisect_left(counts, True, key=lambda count: not least(count).overflows)
-    stride = 1 if len(bottleneck.sizes) == 1 else 1 + len(bottleneck.chain.blocks) // (len(bottleneck.sizes) * COUNTS)
+    counts = range(1, max(size.stop for size in splitter.sizes) - 1)
+    bound = cache(lambda count: splitter.bound(scheme._replace(first=count)))
+    first = bisect_left(counts, True, key=lambda count: not bound(count).overflows)
+    stride = 1 if len(splitter.sizes) == 1 else 1 + len(splitter.chain.blocks) // (len(splitter.sizes) * COUNTS)
     for count in counts[first::stride]:
-        if least(count).step_s == inf:
+        if bound(count).step_s == inf:
             return
-        yield Bounded(least(count), bottleneck, scheme._replace(first=count))
+        yield Bounded(bound(count), splitter, scheme._replace(first=count))
 
 
 def _with_blocks(patterns: Patterns, blocks: Sequence[int]) -> Solution | None:
@@ -217,9 +225,9 @@ def _with_blocks(patterns: Patterns, blocks: Sequence[int]) -> Solution | None:
     surrogate, rows = patterns.surrogate, patterns.within(chunk_sizes.fixed(blocks))
     if not all(rows):
         return None
-    pp, taken = surrogate.layout.pp, [0] * len(rows)
-    for rank in range(pp):
-        chunks = range(rank, len(rows), pp)
+    taken = [0] * len(rows)
+    for rank in range(surrogate.pipeline.stages):
+        chunks = surrogate.pipeline.chunks_of(rank)
         moves = (chunk for step in range(1, max(map(len, rows))) for chunk in chunks if step < len(rows[chunk]))
         while not surrogate.fits(rank, [rows[chunk][taken[chunk]].item for chunk in chunks]):
             if (chunk := next(moves, None)) is None:
@@ -227,7 +235,7 @@ def _with_blocks(patterns: Patterns, blocks: Sequence[int]) -> Solution | None:
             taken[chunk] += 1
     chosen = [row[index] for row, index in zip(rows, taken, strict=True)]
     return Solution(
-        surrogate.step_s([each.item for each in chosen]), Setting(surrogate, patterns.scheme, rows, 0), chosen
+        surrogate.step_s([each.item for each in chosen]), Variant(surrogate, patterns.scheme, rows, 0), chosen
     )
 
 

@@ -28,10 +28,10 @@ def collective_settings(space: Space, partial: PartialLayout, surrogate: Surroga
 
 
 def _calls(surrogate: Surrogate) -> Iterator[Call]:
-    for rank in {id(site): rank for rank, site in enumerate(surrogate.sites)}.values():
-        load = surrogate.reference(rank).load
-        costs = (surrogate.cost(rank, unit, surrogate.ends) for unit in surrogate.pricing.unit_counts)
-        calls = (*load.reductions, *load.gathers, *(call for cost in costs for call in cost.calls))
+    for placement in dict.fromkeys(surrogate.placements):
+        traffic = surrogate.reference(placement).traffic
+        costs = (surrogate.cost(placement, each, surrogate.ends) for each in surrogate.pricing.type_counts)
+        calls = (*traffic.reductions, *traffic.gathers, *(call for cost in costs for call in cost.calls))
         yield from (call for call in calls if call.group.ranks > 1 and call.size_bytes)
 
 
@@ -54,7 +54,7 @@ def _switches_reduce(surrogate: Surrogate, kind: str) -> bool:
         return True
     if not surrogate.pricing.cluster.in_network_groups:
         return False
-    sharings = (each for site in surrogate.sites for each in (site.dense, site.routed))
+    sharings = (each for placement in surrogate.placements for each in (placement.dense, placement.routed))
     groups = {each.shards if kind == "shards" else each.copies for each in sharings}
     spans = [group.span for group in groups if group.ranks > 1]
     return bool(spans) and all(map(in_network_available, spans))

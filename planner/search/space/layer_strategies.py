@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
+from planner.plan.activations import ActivationPolicy, Recompute
 from planner.plan.keys import choices
 from planner.plan.layout import Strategy
 from planner.search.space.layouts import Keys, Space
@@ -20,8 +21,17 @@ class Scheme(NamedTuple):
     first: int = 0
     key: str = ""  # of the layout, that holds the count
 
+    @property
+    def strategies(self) -> tuple[Strategy, ...]:
+        return (*self.options, self.leading) if self.leading else self.options
+
     def at(self, place: int) -> tuple[Strategy, ...]:
         return (self.leading,) if self.leading and place < self.first else self.options
+
+
+def policies_of(space: Space) -> tuple[ActivationPolicy, ...]:
+    """Every activation policy that a scheme may use, the one that keeps everything first."""
+    return tuple(ActivationPolicy(recompute) for recompute in get_args(Recompute))
 
 
 def reshards(space: Space, keys: Keys) -> tuple[bool, ...]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
-from itertools import islice, product
+from itertools import product
 from math import isqrt
 from typing import Any
 
@@ -13,6 +13,7 @@ from planner.cost.pricing import Pricing
 from planner.plan.keys import choices
 from planner.plan.layout import DEFAULT_RANK_ORDER, Layout
 from planner.plan.lossy import usual_period
+from planner.plan.schedules import SCHEDULES
 from planner.targets.target import PartialLayout, Target
 
 Keys = dict[str, Any]
@@ -20,12 +21,14 @@ Keys = dict[str, Any]
 # Unless a key is pinned, or nothing fits without more:
 MOST_STAGES = 64
 MOST_CHUNKS = 256
-MOST_ROUNDS = 16
+MOST_VIRTUAL_STAGES = 16
 LEAST_OFFLOADED_BYTES = 2 * 2**30  # of state per device: freeing less is within the error of the memory model
 BYTES_PER_PARAMETER = 16  # of that state
 FEW_EXPERTS = 16  # with more, ep alone spreads them thinly enough, and they are too narrow to split
 LEAST_CONTEXT_TOKENS = 1024  # per rank; below that, attention is too short to hide its traffic or to fill the device
 
+# The keys that change a layer's kernels and what they wait for, beside the degrees.
+SWITCHES = ("sequence_parallel", "overlap_tp", "overlap_experts", "dispatcher", "loss")
 # The degree that must be above 1 for a key to have any effect.
 _NEEDS = {
     "cp_kind": "cp", "rank_order": "pp", "schedule": "pp", "sequence_parallel": "tp", "overlap_tp": "tp",
@@ -49,11 +52,15 @@ def thinned(counts: Iterable[int], ratio: float) -> list[int]:
 
 
 class Space:
-    """`wide` lifts the limits above, and tries every degree."""
+    """The legal layouts of one job under one trainer. `wide` lifts the limits above, and tries every degree."""
 
     def __init__(self, pricing: Pricing, target: Target, fix: Keys, *, wide: bool = False) -> None:
-        self.pricing, self.target, self.fix, self.wide = pricing, target, fix, wide
-        self.model, self.cluster = pricing.model, pricing.cluster
+        self.pricing = pricing
+        self.target = target
+        self.fix = fix
+        self.wide = wide
+        self.model = pricing.model
+        self.cluster = pricing.cluster
         self.job = pricing.job.model_copy(update={"attention": pricing.asked_attention})
         self.root = PartialLayout.empty(target)
         self.tiers = levels(self.cluster)
@@ -82,11 +89,11 @@ class Space:
             return list(self.target.offers.get(key, (default,)))
         return [value for value in self.target.values(key) if value in pins]
 
-    def tensor_degrees(self) -> Iterator[PartialLayout]:
-        """None at all if a pin that only the leaves look at can never hold."""
+    def tensor_degrees(self, root: PartialLayout) -> Iterator[PartialLayout]:
+        """The legal values of tp. There are none if a pinned key that only the leaves decide can never hold."""
         reductions = [kind for kind in self.named("in_network") if kind == "none" or self.cluster.in_network_groups]
         possible = divisors(self.cluster.devices) if reductions and self.named("priority") else ()
-        return self.each(self.root, tp=self.counts("tp", possible))
+        return self.each(root, tp=self.counts("tp", possible))
 
     def context_degrees(self, partial: PartialLayout) -> Iterator[PartialLayout]:
         possible = divisors(self.cluster.devices // partial.keys["tp"]) if self.model.attentions else (1,)
@@ -181,24 +188,26 @@ class Space:
                 yield from self.each(overlap, loss=self.named("loss"))
 
     def schedules(self, partial: PartialLayout) -> Iterator[PartialLayout]:
-        """GPipe is tried only where 1F1B, which is as fast and holds less, is refused."""
-        pp, split = partial.keys["pp"], choices(self.fix, "split")
-        possible = range(1, (self.model.blocks + 2) // pp + 1) if pp > 1 else range(1, 2)
-        if split and all(split):
-            rounds = [v for v in possible if any(str(each).count("/") + 1 == v * pp for each in split)]
-            rounds = self.counts("virtual_stages", rounds)
+        """The legal numbers of chunks a rank, each with its legal schedules."""
+        pp = partial.keys["pp"]
+        splits = choices(self.fix, "split")
+        possible = range(1, (self.model.blocks + 2) // pp + 1 if pp > 1 else 2)
+        if splits and all(splits):
+            chunks = {str(split).count("/") + 1 for split in splits}
+            counts = self.counts("virtual_stages", [count for count in possible if count * pp in chunks])
         else:
-            rounds = self.counts("virtual_stages", possible, self._usual_rounds(pp))
+            counts = self.counts("virtual_stages", possible, self._usual_virtual_stages(pp))
         names = self.named("schedule", partial.keys)
-        for v in rounds:
-            looped = [name for name in names if name == "zero-bubble" or (name == "interleaved" and v > 1)]
-            plain = [name for name in names if name in ("1f1b", "gpipe") and v == 1]
-            yield from islice(self.each(partial, virtual_stages=[v], schedule=plain), 1)
-            yield from self.each(partial, virtual_stages=[v], schedule=looped)
+        for count in counts:
+            taking = [name for name in names if count in SCHEDULES[name].virtual_stages]
+            legal = {
+                each.keys["schedule"]: each for each in self.each(partial, virtual_stages=[count], schedule=taking)
+            }
+            yield from (each for name, each in legal.items() if SCHEDULES[name].only_instead_of not in legal)
 
-    def _usual_rounds(self, pp: int) -> list[int]:
-        """Up to four, and beyond that those that share the blocks out most evenly."""
+    def _usual_virtual_stages(self, pp: int) -> list[int]:
+        """Up to four, and beyond that the powers of two and those that share the blocks out most evenly."""
         blocks = self.model.blocks
-        most = min((blocks + 2) // pp, MOST_ROUNDS, max(1, MOST_CHUNKS // pp)) if pp > 1 else 1
+        most = min((blocks + 2) // pp, MOST_VIRTUAL_STAGES, max(1, MOST_CHUNKS // pp)) if pp > 1 else 1
         even = {(blocks + ends) // (pp * size) for ends in (0, 2) for size in range(1, 9)}
-        return [v for v in range(1, most + 1) if v <= 4 or v in even or (v & (v - 1)) == 0]
+        return [count for count in range(1, most + 1) if count <= 4 or count in even or count.bit_count() == 1]

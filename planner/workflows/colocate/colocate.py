@@ -83,13 +83,13 @@ def _phases(step: Step) -> tuple[Phase, ...]:
     passes_s = times_s["passes"] + times_s["stragglers"]
     reduced_s = passes_s + times_s["gradients"]
     gathering_s = step.time_s - times_s["weights"]
-    once = [(*stage.load.reductions, *stage.load.gathers) for stage in stages]
+    once = [(*stage.traffic.reductions, *stage.traffic.gathers) for stage in stages]
     steady = [[call for call in step.calls(stage) if call not in own] for stage, own in zip(stages, once, strict=True)]
-    reduce_s, gather_s = max(s.load.reduce_s for s in stages), max(s.load.gather_s for s in stages)
+    reduce_s, gather_s = max(s.traffic.reduce_s for s in stages), max(s.traffic.gather_s for s in stages)
     windows = [  # start, length and loads; one that passes the step's end goes on in the next
         (0.0, passes_s, _loads(steady)),
-        (reduced_s - reduce_s, reduce_s, _loads(stage.load.reductions for stage in stages)),
-        (gathering_s, gather_s, _loads(stage.load.gathers for stage in stages)),
+        (reduced_s - reduce_s, reduce_s, _loads(stage.traffic.reductions for stage in stages)),
+        (gathering_s, gather_s, _loads(stage.traffic.gathers for stage in stages)),
     ]
     edges = {edge % step.time_s for start, length, _ in windows for edge in (start, start + length)}
     phases = []

@@ -9,28 +9,28 @@ from typing import Literal
 
 from planner.cluster.load import assumptions
 from planner.cluster.spec import Cluster
-from planner.cost.data_parallel.architectures import Wires
+from planner.cost.data_parallel.architectures import ReplicaNetwork
 from planner.cost.data_parallel.compression import STATE_BYTES
-from planner.cost.data_parallel.tensor_exchange import Outcome, Replicas, outcome_of, straggling_s
-from planner.cost.layer.kinds import model_flops
+from planner.cost.data_parallel.tensor_exchange import ExchangeCost, Replicas, exchange_cost, straggling_s
 from planner.cost.memory.overhead import GIB
 from planner.cost.network.collectives import bus_factor
 from planner.cost.pricing import Pricing
 from planner.cost.software import software_named
 from planner.cost.step import Step, price
 from planner.errors import PlannerError
+from planner.plan.activations import Recompute
 from planner.plan.keys import refusal
-from planner.plan.layout import Layout, Recompute
+from planner.plan.layout import Layout
 from planner.plan.lossy import LOSSY, PERIODIC
 from planner.plan.rules import shape_objections
 from planner.plan.split import implied_assignment
+from planner.search.refine.buckets import caps_text
 from planner.search.space.layouts import divisors
 from planner.targets.registry import TARGETS, objections
 from planner.targets.target import Case
 from planner.workflows.compare.methods import METHODS, Dimension, Keys, Method
 from planner.workflows.inputs.resolve import Inputs
 from planner.workflows.planning.estimate import with_dividing_batch
-from planner.workflows.planning.merge import caps_text
 
 PINNABLE = ("micro_batch", "recompute", "bucket_mib", "sync_period")
 SPEEDS_GBPS = (0.1, 0.4, 1, 2.5, 10, 25, 50, 100, 200, 400, 800, 1600)
@@ -92,7 +92,7 @@ class Setup:
     @cached_property
     def _sharded_pricing(self) -> Pricing:
         pricing = self.replicas.step.pricing
-        return Pricing(pricing.model, self.replicas.wires.cluster, pricing.job, software_named("deepspeed"))
+        return Pricing(pricing.model, self.replicas.network.cluster, pricing.job, software_named("deepspeed"))
 
     def sharded(self, method: Method) -> Step:
         return _step(self._sharded_pricing, self.layout(method.keys or {}))
@@ -102,18 +102,20 @@ class Setup:
         common: Keys = {"shard_size": plain.dp if keys.get("zero") else 1, "sync_period": 1, "bucket_mib": 0}
         return replace(plain, **common | keys)
 
-    def outcome(self, method: Method) -> Outcome:
+    def outcome(self, method: Method) -> ExchangeCost:
         """Every method has the same compute, so that a trainer's kernels do not pass for a gain in communication."""
         if method.exchange:
-            return outcome_of(self.replicas, method.exchange)
+            return exchange_cost(self.replicas, method.exchange)
         step = self.sharded(method)
         causes_s, calls = step.causes_s(), step.calls(step.stages[0])
         sent_bytes = sum(call.times * call.size_bytes * bus_factor(call.op, call.group.ranks) for call in calls)
         exposed_s = causes_s.get("weights", 0) + causes_s.get("gradients", 0)
-        wires, hidden_s = self.replicas.wires, max(0, sum(call.time_s for call in calls) - exposed_s)
-        staged_s = max(0, wires.stolen_s(hidden_s, sent_bytes) - wires.contention * hidden_s)
+        network, hidden_s = self.replicas.network, max(0, sum(call.time_s for call in calls) - exposed_s)
+        staged_s = max(0, network.stolen_s(hidden_s, sent_bytes) - network.contention * hidden_s)
         exposed_s, stragglers_s = exposed_s + staged_s, straggling_s(self.replicas, "synchronous")
-        return Outcome(self.replicas.alone_s + exposed_s + stragglers_s, exposed_s, 0, stragglers_s, sent_bytes, [])
+        return ExchangeCost(
+            self.replicas.alone_s + exposed_s + stragglers_s, exposed_s, 0, stragglers_s, sent_bytes, []
+        )
 
 
 def _step(pricing: Pricing, layout: Layout) -> Step:
@@ -145,9 +147,9 @@ def replicas_of(inputs: Inputs, servers: int | None = None, jitter: float | None
         (each for each in layouts if _step(sharded, replace(each, zero=3, shard_size=each.dp)).fits()),
     )
     step = _step(pricing, next(fitting, layouts[-1]))
-    wires = Wires(pricing)
+    network = ReplicaNetwork(pricing)
     replicas = Replicas(
-        step, wires, servers or wires.span.nodes, pricing.constants.jitter if jitter is None else jitter
+        step, network, servers or network.span.nodes, pricing.constants.jitter if jitter is None else jitter
     )
     if not replicas.tensors:
         raise PlannerError("bad_value", "The job trains no parameters.", "Freeze fewer layers.")
@@ -158,11 +160,11 @@ def compare(inputs: Inputs, servers: int | None = None, jitter: float | None = N
     """`servers` is by default one for each node, and `jitter` the cost model's own."""
     inputs = with_dividing_batch(inputs, Layout(dp=inputs.cluster.devices))
     setup = Setup(replicas := replicas_of(inputs, servers, jitter))
-    pricing, layout, wires = replicas.step.pricing, replicas.step.layout, replicas.wires
-    methods = [each for each in METHODS if wires.span.nodes > 1 or "local_weights" not in (each.keys or {})]
-    across_sites = any(tier.name == "site" for tier in wires.span.tiers)
+    pricing, layout, network = replicas.step.pricing, replicas.step.layout, replicas.network
+    methods = [each for each in METHODS if network.span.nodes > 1 or "local_weights" not in (each.keys or {})]
+    across_sites = any(tier.name == "site" for tier in network.span.tiers)
     methods = [each for each in methods if each.name != "zero++" or inputs.job.adapter == "none"]
-    link = "wan_gbps" if across_sites else "nic_gbps" if wires.span.crosses_network else None
+    link = "wan_gbps" if across_sites else "nic_gbps" if network.span.crosses_network else None
     elsewhere = [_at_speed(replicas, link, gbps) for gbps in SPEEDS_GBPS] if link else []
     times_s = {method.name: [other.outcome(method).step_time_s for other in elsewhere] for method in methods}
     ranked = [_ranked(inputs, setup, method, times_s) for method in methods]
@@ -171,8 +173,8 @@ def compare(inputs: Inputs, servers: int | None = None, jitter: float | None = N
         each if each.lossless else replace(each, break_even_step_ratio=lossless_s / each.step_time_s) for each in ranked
     ]
     gradient_bytes = sum(replicas.sizes_bytes)
-    all_reduce_s = wires.collective("all_reduce", gradient_bytes).time_s
-    intensity = model_flops(pricing.units, pricing.job) / 2 / (gradient_bytes / 4)
+    all_reduce_s = network.collective("all_reduce", gradient_bytes).time_s
+    intensity = pricing.model_flops() / 2 / (gradient_bytes / 4)
     return Comparison(
         model=inputs.model.name,
         devices=layout.devices,
@@ -187,7 +189,7 @@ def compare(inputs: Inputs, servers: int | None = None, jitter: float | None = N
         model_intensity=intensity,
         communication_to_computation=layout.dp / (inputs.global_batch * intensity),
         communication_to_computation_time=all_reduce_s / replicas.step.phases_s["passes"],
-        limiting_link=wires.limit,
+        limiting_link=network.limit,
         varied_link=link,
         methods=sorted(ranked, key=lambda each: round(each.step_time_s, 9)),
         notes=list(assumptions(inputs.cluster)),
@@ -200,7 +202,7 @@ def _at_speed(replicas: Replicas, link: str, gbps: float) -> Setup:
     if link == "nic_gbps":
         changes["groups"] = tuple(group.model_copy(update={link: None}) for group in pricing.cluster.groups)
     cluster: Cluster = pricing.cluster.model_copy(update=changes)
-    return Setup(replace(replicas, wires=Wires(pricing.moved(cluster, pricing.global_batch))))
+    return Setup(replace(replicas, network=ReplicaNetwork(pricing.moved(cluster, pricing.global_batch))))
 
 
 def _ranked(inputs: Inputs, setup: Setup, method: Method, times_s: dict[str, list[float]]) -> Ranked:
@@ -236,7 +238,7 @@ def _ranked(inputs: Inputs, setup: Setup, method: Method, times_s: dict[str, lis
     )
 
 
-def _keys(replicas: Replicas, method: Method, outcome: Outcome) -> Keys | None:
+def _keys(replicas: Replicas, method: Method, outcome: ExchangeCost) -> Keys | None:
     if method.keys is None or not method.exchange:
         return method.keys
     if method.exchange.schedule == "merged":

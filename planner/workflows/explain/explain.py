@@ -119,7 +119,7 @@ def explain(saved: Plan, report: Callable[[float], None], *, survey: bool = True
             share=time_s / step.time_s,
             slowest_stage=next(rank for rank, stage in enumerate(step.stages) if stage is step.slowest),
             fullest_stage=step.fullest,
-            micro_batches=step.shape.micro_batches,
+            micro_batches=step.pipeline.micro_batches,
         ),
         alternatives=alternatives,
         what_if=sorted(what_if, key=lambda each: -(each.speedup or 0)),
@@ -191,7 +191,7 @@ def _candidates(replanner: Replanner, inputs: Inputs, trainer: str) -> list[Cand
             trainer=name, layout=step.layout, step_time_s=step.time_s, peak_memory_gib=peak_gib, fits=step.fits(margin)
         )
 
-    for searcher in replanner.contest(inputs).searchers:
+    for searcher in replanner.search(inputs).searchers:
         own = searcher.target.name == trainer
         goals = [Goal(margin, ROUGH, meshes=OWN_MESHES if own else OTHER_MESHES)]
         goals += [Goal(1 - size, ROUGH, meshes=OTHER_MESHES) for size in OTHER_SIZES if own]

@@ -8,13 +8,18 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from planner.cost.data_parallel.gradient_sync import tasks_of
-from planner.cost.pipeline.schedules import BACKWARD, FORWARD, WEIGHT, Shape
 from planner.cost.pipeline.stage import Chunk
 from planner.cost.pipeline.timeline import MOST_PASSES, Pass, played_passes
 from planner.cost.step import Step
+from planner.plan.schedules.schedule import PassKind, Pipeline
 
 COMPUTE, EXCHANGE, GATHER = "compute", "gradient exchange", "weight gather"  # streams; the rest are kinds of traffic
-PASS_KINDS = {FORWARD: "forward", BACKWARD: "backward", WEIGHT: "weight gradient"}
+PASS_KINDS = {
+    PassKind.FORWARD: "forward",
+    PassKind.BACKWARD: "backward",
+    PassKind.INPUT_GRADIENT: "backward",
+    PassKind.WEIGHT_GRADIENT: "weight gradient",
+}
 FOLDED = "folded"
 
 
@@ -42,17 +47,17 @@ class Activity:
 
 def activity_of(step: Step, wanted: int, most: int = MOST_PASSES, ranks: Iterable[int] | None = None) -> Activity:
     """With about `wanted` passes on each rank, and `most` at the most."""
-    shape, phases_s = step.shape, step.phases_s
+    pipeline, phases_s = step.pipeline, step.phases_s
     passes_s = phases_s["passes"] + phases_s["stragglers"]
     pace = passes_s / phases_s["passes"]  # stragglers stretch every pass alike
-    shown = _shown_shape(shape, wanted, most)
+    shown = _shown(pipeline, wanted, most)
     passes = list(played_passes(shown, step.durations)) if shown.micro_batches else []
-    played_s, folded = max((each.end_s for each in passes), default=0), shape.micro_batches - shown.micro_batches
+    played_s, folded = max((each.end_s for each in passes), default=0), pipeline.micro_batches - shown.micro_batches
     fold_s = max(0, passes_s - pace * played_s) if folded else 0
     pace = (passes_s - fold_s) / played_s if passes else pace  # the price extrapolates from a few groups
-    forwards_s = max((each.end_s for each in passes if each.kind == FORWARD), default=0)
-    fold_at_s = pace * (forwards_s if shape.schedule == "gpipe" else played_s / 2)
-    by_rank: dict[int, list[Pass]] = {rank: [] for rank in (range(shape.stages) if ranks is None else ranks)}
+    forwards_s = max((each.end_s for each in passes if each.kind is PassKind.FORWARD), default=0)
+    fold_at_s = pace * (played_s / 2 if pipeline.schedule.alternates else forwards_s)
+    by_rank: dict[int, list[Pass]] = {rank: [] for rank in (range(pipeline.stages) if ranks is None else ranks)}
     for each in passes:
         if each.rank in by_rank:
             by_rank[each.rank].append(each._replace(start_s=pace * each.start_s, end_s=pace * each.end_s))
@@ -69,16 +74,19 @@ def activity_of(step: Step, wanted: int, most: int = MOST_PASSES, ranks: Iterabl
         slices += [Slice(rank, COMPUTE, FOLDED, start_s, start_s + fold_s)] if fold_s else []
         slices += _passes(step, rank, before + after)
         slices += _once_a_step(step, rank, after[-1].end_s if after else start_s + fold_s, passes_s)
-    return Activity(slices, step.time_s, shape.micro_batches, folded, fold_s, fold_at_s)
+    return Activity(slices, step.time_s, pipeline.micro_batches, folded, fold_s, fold_at_s)
 
 
-def _shown_shape(shape: Shape, wanted: int, most: int) -> Shape:
-    """Two groups of micro-batches show the fill, the steady state and the drain. Interleaved groups must be whole."""
-    each = shape.rounds * (3 if shape.schedule == "zero-bubble" else 2)  # a rank's passes for one micro-batch
-    count = min(
-        shape.micro_batches, max(wanted // each, 2 * shape.group), min(most, MOST_PASSES // shape.stages) // each
-    )
-    return shape._replace(micro_batches=count - count % shape.group if shape.rounds > 1 else count)
+def _shown(pipeline: Pipeline, wanted: int, most: int) -> Pipeline:
+    """The pipeline with the micro-batches that are drawn. Two periods show the fill, the steady state and the drain."""
+    schedule = pipeline.schedule
+    each = pipeline.virtual_stages * (2 + schedule.splits_backward)  # a rank's passes for one micro-batch
+    period = schedule.period(pipeline)
+    affordable = min(most, MOST_PASSES // pipeline.stages) // each
+    count = min(pipeline.micro_batches, max(wanted // each, 2 * period), affordable)
+    while count and schedule.playable(pipeline._replace(micro_batches=count)) != count:
+        count -= 1
+    return pipeline._replace(micro_batches=count)
 
 
 def _passes(step: Step, rank: int, passes: list[Pass]) -> Iterator[Slice]:
@@ -86,13 +94,13 @@ def _passes(step: Step, rank: int, passes: list[Pass]) -> Iterator[Slice]:
     chunks = step.stages[rank].chunks
     shares = [_busy_shares(chunk, step.layout.zero == 3) for chunk in chunks]
     for _, kind, chunk, micro_batch, start_s, end_s in passes:
-        turn = chunk // step.shape.stages
+        turn = chunk // step.pipeline.stages
         yield Slice(rank, COMPUTE, PASS_KINDS[kind], start_s, end_s, micro_batch, chunk)
-        for traffic, share in shares[turn][kind != FORWARD].items():
+        for traffic, share in shares[turn][kind is not PassKind.FORWARD].items():
             yield Slice(rank, traffic, traffic, start_s, start_s + share * (end_s - start_s), micro_batch, chunk)
-        if (kind == FORWARD and chunk < step.layout.chunks - 1) or (kind == BACKWARD and chunk > 0):
-            send_s = chunks[turn].sends[0 if kind == FORWARD else -1].time_s
-            yield Slice(rank, "pipeline", "pipeline", max(start_s, end_s - send_s), end_s, micro_batch, chunk)
+        send = chunks[turn].forward_send if kind is PassKind.FORWARD else chunks[turn].backward_send
+        if send and kind is not PassKind.WEIGHT_GRADIENT:
+            yield Slice(rank, "pipeline", "pipeline", max(start_s, end_s - send.time_s), end_s, micro_batch, chunk)
 
 
 def _busy_shares(chunk: Chunk, reshards: bool) -> tuple[dict[str, float], dict[str, float]]:
@@ -114,16 +122,16 @@ def _busy_shares(chunk: Chunk, reshards: bool) -> tuple[dict[str, float], dict[s
 def _once_a_step(step: Step, rank: int, done_s: float, passes_s: float) -> Iterator[Slice]:
     """The rank has ended its passes at `done_s`, and the last rank at `passes_s`."""
     stage, start_s = step.stages[rank], passes_s
-    if (hidden_s := stage.load.gather_s - stage.gather_s) > 0:  # under the first forward passes
+    if (hidden_s := stage.traffic.gather_s - stage.gather_s) > 0:  # under the first forward passes
         yield Slice(rank, GATHER, "weights", 0, min(hidden_s, passes_s))
     for phase, time_s in step.phases_s.items():
         end_s = start_s + (0 if phase in ("passes", "stragglers") else time_s)
         if phase == "gradients":
             tied_s = step.tied_call.time_s if step.tied_call else 0
-            for task in tasks_of(stage.load, min(stage.reduce_s, end_s - tied_s - done_s)):
+            for task in tasks_of(stage.traffic, min(stage.reduce_s, end_s - tied_s - done_s)):
                 if done_s + task.end_s > 0:
                     yield Slice(rank, EXCHANGE, "gradients", max(0, done_s + task.start_s), done_s + task.end_s)
-            if tied_s and rank in (0, step.shape.stages - 1):
+            if tied_s and rank in (0, step.pipeline.stages - 1):
                 yield Slice(rank, EXCHANGE, "embedding", end_s - tied_s, end_s)
         elif own_s := min(end_s - start_s, {"optimizer": stage.update_s, "weights": stage.gather_s}.get(phase, time_s)):
             yield Slice(rank, GATHER if phase == "weights" else COMPUTE, phase, start_s, start_s + own_s)

@@ -112,18 +112,14 @@ def figures_of(body: Body, model: Model, *, unfused: bool = False) -> Figures:
     """Saved tensors are as traced, or else as the cost model counts them for transformers' own code."""
     from planner.cluster.device import load_device
     from planner.cost.constants import fitted_constants
-    from planner.cost.layer.kinds import mean_keys
-    from planner.cost.layer.operators import Setting, Shard, op_cost
+    from planner.cost.layer.operators import kind_of, op_cost
+    from planner.cost.layer.operators.kind import OpContext, Shard
     from planner.cost.layer.roofline import kernels_of
     from planner.cost.software import software_named
 
-    seq_len, flops = model.default_seq_len or 0, 0.0
+    seq_len = model.default_seq_len or 0
     job = Job(seq_len=model.default_seq_len, precision="bf16", attention="unfused" if unfused else "flash2")
-    for op in body.ops:
-        if op.kind in ("matmul", "conv"):
-            flops += 2 * op.rows.at(seq_len) * op.width_in * op.width_out
-        elif heads := op.attention:
-            flops += 2 * op.rows.at(seq_len) * mean_keys(op, job) * heads.heads * (heads.head_dim + heads.value_dim)
-    kernels = kernels_of(load_device("h100-sxm"), "bf16", fitted_constants())  # sizes are the same on any device
-    setting = Setting(kernels, software_named("pytorch"), job, Shard(), "trained", in_block=True)
-    return Figures(flops, sum(op_cost(op, setting).saved_bytes for op in body.ops), 2 * body.output.at(seq_len))
+    flops = sum(kind_of(op).forward_flops(op, job) for op in body.ops)
+    kernels = kernels_of(load_device("h100-sxm"), job.arithmetic, fitted_constants())  # any device would do
+    context = OpContext(kernels, software_named("pytorch"), job, Shard(), "trained", in_block=True)
+    return Figures(flops, sum(op_cost(op, context).saved_bytes for op in body.ops), 2 * body.output.at(seq_len))

@@ -7,8 +7,6 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from planner.cost.network.collectives import forceable, in_network_available
-from planner.cost.network.process_groups import FORCED_OPS
 from planner.cost.step import Step, price
 from planner.errors import PlannerError
 from planner.model.graph import Model
@@ -19,6 +17,7 @@ from planner.plan.lossy import lossy_name, usual_period
 from planner.plan.rules import idle_keys, meaning_objections, shape_objections
 from planner.plan.split import blocks_of, implied_assignment, split_text
 from planner.plan.store import assignment_of, stage_objections
+from planner.targets.network_rules import network_objections
 from planner.targets.registry import TARGETS, assignment_objections, objections, target_named
 from planner.targets.target import Case, Target
 from planner.workflows.inputs.resolve import Inputs, inputs_of
@@ -114,23 +113,6 @@ def priced(inputs: Inputs, target: Target, assignment: Assignment) -> Step:
     if reason := next(network_objections(step), None):
         raise refusal(reason)
     return step
-
-
-def network_objections(step: Step) -> Iterator[str]:
-    """A forced algorithm holds for every group of the process, and a call fails if its group cannot run it."""
-    layout = step.layout
-    if layout.in_network == "none" and all(getattr(layout, op) == "default" for op in FORCED_OPS):
-        return
-    for call in (call for stage in step.stages for call in step.calls(stage)):
-        span = call.group.span
-        if call.algorithm == "in-network":
-            if not in_network_available(span):
-                yield f"The switches cannot reduce for the {layout.in_network}. Use in_network=none."
-        elif call.algorithm not in (names := ("default", *forceable(span, call.op))):
-            yield (
-                f"NCCL cannot run {call.op} as '{call.algorithm}' on the {span.ranks} ranks of the {call.traffic} "
-                f"traffic. Use {call.op}={' or '.join(names)}."
-            )
 
 
 def plain_layout(model: Model, devices: int, keys: Mapping[str, Any]) -> Layout:

@@ -14,10 +14,11 @@ from planner.errors import PlannerError
 from planner.plan.describe import layout_text, value_text
 from planner.plan.layout import Layout
 from planner.search.branch_and_bound import ANY_FIT, Goal
+from planner.search.trainers import Found, TrainerSearch
 from planner.workflows.inputs.resolve import Inputs, with_settings
 from planner.workflows.planning.advice import advice_for
-from planner.workflows.planning.contest import Contest, Entry
 from planner.workflows.planning.estimate import estimate_plan
+from planner.workflows.planning.searches import search_for
 
 ENDLESS = 2.0**40  # times a device's memory
 CLOSE_ENOUGH = 1.02
@@ -27,25 +28,25 @@ AXIS_OF = {"schedule": "pp", "virtual_stages": "pp", "sequence_parallel": "tp", 
 HOST_SIZES_GIB = (64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048)
 
 
-def failure(contest: Contest, *, remedies: bool = True) -> PlannerError:
-    """For a contest that no trainer finished. Remedies take many more searches."""
-    inputs, advice = contest.inputs, [each.text for each in advice_for(contest, None)] if remedies else []
-    if not (leanest := _leanest(contest)):
+def failure(inputs: Inputs, search: TrainerSearch, *, remedies: bool = True) -> PlannerError:
+    """The error for a search that found nothing. Remedies take many more searches."""
+    advice = [each.text for each in advice_for(inputs, search, None)] if remedies else []
+    if not (leanest := _leanest(search)):
         error = _illegal(inputs)
         return PlannerError(error.code, error.message, " ".join([error.remedy, *advice[:1]]))
     step = leanest.step
     capacity_gib = step.capacity_bytes(step.fullest) / GIB
-    allowed_gib, peak_gib = capacity_gib * (1 - contest.margin), step.fill * capacity_gib
-    if step.fits(contest.margin):
+    allowed_gib, peak_gib = capacity_gib * (1 - search.margin), step.fill * capacity_gib
+    if step.fits(search.margin):
         return PlannerError(
             "nothing_fits", "The search gave up.", f"Pin a layout, as in --fix {layout_text(step.layout)}."
         )
     message = (
         f"Nothing fits: the leanest layout found ({leanest.target.name}, {layout_text(step.layout, brief=True)}) needs "
         f"{peak_gib:,.1f} GiB a device, {peak_gib - allowed_gib:,.1f} GiB more than the {allowed_gib:.1f} GiB that "
-        f"a margin of {100 * contest.margin:.3g}% leaves of {capacity_gib:.1f}."
+        f"a margin of {100 * search.margin:.3g}% leaves of {capacity_gib:.1f}."
     )
-    changes = list(islice(_changes(contest, step.fill), MOST_REMEDIES)) if remedies else []
+    changes = list(islice(_changes(inputs, step.fill), MOST_REMEDIES)) if remedies else []
     remedy = f"It fits with {', or with '.join(changes)}." if changes else _untried(inputs)
     return PlannerError("nothing_fits", message, " ".join([*advice[:1], remedy]))
 
@@ -56,16 +57,16 @@ def _untried(inputs: Inputs) -> str:
     return "Use a smaller model or larger devices."
 
 
-def fitting(inputs: Inputs) -> Entry | None:
+def fitting(inputs: Inputs) -> Found | None:
     """Some layout that fits, found quickly."""
-    return Contest.of(inputs).fastest(Goal(inputs.job.memory_margin, ANY_FIT))
+    return search_for(inputs).fastest(Goal(inputs.job.memory_margin, ANY_FIT))
 
 
 def fewest_nodes(inputs: Inputs, least: int = 1) -> int | None:
     """Of the round counts, the least on which the job fits. A batch that nobody asked for follows the count."""
     most = MAX_DEVICES // inputs.cluster.devices_per_node
-    rounds = {odd << power for odd in (1, 3) for power in range(21)} | set(range(1, 9))
-    counts = sorted(count for count in rounds if least <= count <= min(most, 4096 * least))
+    round_counts = {odd << power for odd in (1, 3) for power in range(21)} | set(range(1, 9))
+    counts = sorted(count for count in round_counts if least <= count <= min(most, 4096 * least))
 
     def fits(nodes: int) -> bool:
         return _fits(inputs, {"cluster.nodes": nodes})
@@ -74,21 +75,20 @@ def fewest_nodes(inputs: Inputs, least: int = 1) -> int | None:
     return doubled and next(count for count in counts if count == doubled or (doubled < 2 * count and fits(count)))
 
 
-def _leanest(contest: Contest) -> Entry | None:
+def _leanest(search: TrainerSearch) -> Found | None:
     """Bisects on the size of a device."""
-    too_small, best = 1 - contest.margin, contest.fastest(Goal(1 - ENDLESS, ANY_FIT))
+    too_small, best = 1 - search.margin, search.fastest(Goal(1 - ENDLESS, ANY_FIT))
     while best and best.step.fill > too_small * CLOSE_ENOUGH:
         size = sqrt(too_small * best.step.fill)
-        if leaner := contest.fastest(Goal(1 - size, ANY_FIT)):
+        if leaner := search.fastest(Goal(1 - size, ANY_FIT)):
             best = leaner
         else:
             too_small = size
     return best
 
 
-def _changes(contest: Contest, fill: float) -> Iterator[str]:
+def _changes(inputs: Inputs, fill: float) -> Iterator[str]:
     """The least disruptive first. Each has been tried."""
-    inputs = contest.inputs
     job, cluster = inputs.job, inputs.cluster
     if fill <= 1:
         yield f"--set job.memory_margin={floor((1 - fill) * 100) / 100:g}"

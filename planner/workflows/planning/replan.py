@@ -6,9 +6,10 @@ from planner.cost.pricing import Pricing
 from planner.errors import PlannerError
 from planner.plan.document import Plan
 from planner.search.branch_and_bound import Searcher
+from planner.search.trainers import TrainerSearch
 from planner.workflows.inputs.resolve import Inputs
-from planner.workflows.planning.contest import Contest
-from planner.workflows.planning.recommend import chosen_plan, finished_contest
+from planner.workflows.planning.recommend import chosen_plan, finished_search
+from planner.workflows.planning.searches import search_for
 
 KEPT = 20  # pricings: five trainers for each of a few kinds of job
 MOST_USES = 32  # of one pricing, which holds on to the placements of every cluster that it has seen
@@ -21,13 +22,16 @@ class Replanner:
     def plan(self, inputs: Inputs) -> Plan | PlannerError:
         """Or why there is none."""
         try:
-            return chosen_plan(*finished_contest(inputs, of=self.contest, remedies=False))[0]
+            return chosen_plan(inputs, *finished_search(inputs, of=self.search, remedies=False))[0]
         except PlannerError as error:
             return error
 
-    def contest(self, inputs: Inputs, *, wide: bool = False) -> Contest:
-        fresh = Contest.of(inputs).searchers
-        return Contest(inputs, (Searcher(self._shared(inputs, s.pricing), s.target, wide=wide) for s in fresh))
+    def search(self, inputs: Inputs, *, wide: bool = False) -> TrainerSearch:
+        fresh = search_for(inputs).searchers
+        return TrainerSearch(
+            (Searcher(self._shared(inputs, each.pricing), each.target, wide=wide) for each in fresh),
+            inputs.job.memory_margin,
+        )
 
     def _shared(self, inputs: Inputs, fresh: Pricing) -> Pricing:
         for index, (earlier, pricing, uses) in enumerate(self._earlier):

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from planner import __version__
 from planner.cluster.load import assumptions
 from planner.cost import confidence
-from planner.cost.layer.kinds import model_flops
 from planner.cost.memory.overhead import GIB
 from planner.cost.network.collectives import chosen_algorithm
 from planner.cost.network.process_groups import Call
@@ -62,7 +61,7 @@ def prediction_of(step: Step) -> Prediction:
         step_time_range_s=confidence.likely_range_s(step),
         samples_per_s=samples_per_s,
         tokens_per_s=samples_per_s * pricing.seq_len if pricing.seq_len else None,
-        mfu=samples_per_s * model_flops(pricing.units, pricing.job) / peak_flops,
+        mfu=samples_per_s * pricing.model_flops() / peak_flops,
         peak_memory_gib=fullest.peak_bytes / GIB,
         peak_reserved_gib=reserved_bytes / GIB,
         peak_allocated_gib=(reserved_bytes - fullest.memory_bytes["slack"]) / GIB,
@@ -76,7 +75,7 @@ def prediction_of(step: Step) -> Prediction:
 
 def _stages(step: Step) -> Iterator[Stage]:
     model, assignment = step.pricing.model, step.assignment
-    spans = list(enumerate(chunk_ranges(model, assignment.blocks)))
+    spans = chunk_ranges(model, assignment.blocks)
     for rank, stage in enumerate(step.stages):
         layers = [
             PlacedLayer(
@@ -85,11 +84,11 @@ def _stages(step: Step) -> Iterator[Stage]:
                 chunk=chunk,
                 **assignment.strategies[index]._asdict(),
             )
-            for chunk, span in spans[rank :: step.layout.pp]
-            for index in span
+            for chunk in step.pipeline.chunks_of(rank)
+            for index in spans[chunk]
         ]
         yield Stage(
-            device=stage.site.device.name,
+            device=stage.placement.device.name,
             layers=layers,
             micro_batch_s=stage.micro_batch_s,
             peak_memory_gib=stage.peak_bytes / GIB,

@@ -7,7 +7,7 @@ from dataclasses import replace
 from decimal import ROUND_DOWN, Context
 
 from planner.cost.data_parallel import bucketing
-from planner.cost.data_parallel.architectures import Wires
+from planner.cost.data_parallel.architectures import ReplicaNetwork
 from planner.cost.data_parallel.tensor_exchange import MIB, Replicas, merged_ends
 from planner.cost.step import Step, price
 from planner.plan.layout import Layout
@@ -50,5 +50,5 @@ def _candidates(step: Step, target: Target) -> Iterator[Layout]:
 
     yield from filter(is_legal, (replace(step.layout, bucket_mib=float(size)) for size in SIZES_MIB))
     if is_legal(replace(step.layout, buckets="1")):
-        replicas = Replicas(step, Wires(pricing), servers=1, jitter=0)
+        replicas = Replicas(step, ReplicaNetwork(pricing), servers=1, jitter=0)
         yield replace(step.layout, buckets=caps_text(bucketing.summed(replicas.sizes_bytes, merged_ends(replicas))))

@@ -10,79 +10,83 @@ from planner.cluster.load import non_blocking
 from planner.cost.network.process_groups import FORCED_OPS
 from planner.cost.step import Step, price
 from planner.plan.layout import Assignment, Layout
-from planner.pool import aside
+from planner.pool import in_background
 from planner.search.branch_and_bound import FAIR, ROUGH, Goal, Searcher
-from planner.workflows.planning.contest import Contest, Entry
-from planner.workflows.planning.estimate import network_objections
+from planner.search.trainers import Found, TrainerSearch
+from planner.targets.network_rules import network_objections
 
 COLLECTIVE_KEYS = (*FORCED_OPS, "in_network")
 NETWORK_KEYS = (*COLLECTIVE_KEYS, "rank_order")
 
 
 @contextmanager
-def searched(contest: Contest, winner: Entry) -> Iterator[Callable[[], list[list[Entry]]]]:
+def searched(search: TrainerSearch, winner: Found) -> Iterator[Callable[[], list[list[Found]]]]:
     """Starts on both baselines. Yields what waits for them: the uniform one, and the one that was planned apart."""
 
     def found() -> list[list[tuple[int, Assignment]]]:
-        both = best_uniform(contest, winner), planned_apart(contest, winner)
-        return [[(contest.searchers.index(each.searcher), each.step.assignment) for each in kind] for kind in both]
+        both = best_uniform(search, winner), planned_apart(search, winner)
+        return [[(search.searchers.index(each.searcher), each.step.assignment) for each in kind] for kind in both]
 
-    def entry(index: int, assignment: Assignment) -> Entry:
-        searcher = contest.searchers[index]
+    def entry(index: int, assignment: Assignment) -> Found:
+        searcher = search.searchers[index]
         is_winner = searcher is winner.searcher and assignment == winner.step.assignment
-        return winner if is_winner else Entry(searcher, price(searcher.pricing, assignment))
+        return winner if is_winner else Found(searcher, price(searcher.pricing, assignment))
 
-    with aside(found, parallel=contest.parallel) as wait:
+    with in_background(found, parallel=search.parallel) as wait:
         yield lambda: [[entry(*each) for each in kind] for kind in wait()]
 
 
-def best_uniform(contest: Contest, winner: Entry) -> list[Entry]:
-    """With balanced blocks, one strategy for all layers and default collectives.
+def best_uniform(search: TrainerSearch, winner: Found) -> list[Found]:
+    """The best layouts with balanced blocks, one strategy for all layers and default collectives.
 
     That of the winning trainer comes first, if it has one, and any faster one of another trainer after it.
     """
-    goal = Goal(contest.margin, FAIR, uniform=True)
+    goal = Goal(search.margin, FAIR, uniform=True)
     own = winner.step if _is_uniform(winner.step) else winner.searcher.search(goal).best
     ceiling_s = own.time_s if own else goal.ceiling_s
-    rivals = [s for s in contest.searchers if s is not winner.searcher and _may_beat(contest, s, ceiling_s)]
-    other = Contest(contest.inputs, rivals).fastest(replace(goal, ceiling_s=ceiling_s))
-    return [entry for entry in (Entry(winner.searcher, own) if own else None, other) if entry]
+    rivals = [s for s in search.searchers if s is not winner.searcher and _may_beat(search, s, ceiling_s)]
+    other = TrainerSearch(rivals, search.margin).fastest(replace(goal, ceiling_s=ceiling_s))
+    return [entry for entry in (Found(winner.searcher, own) if own else None, other) if entry]
 
 
-def planned_apart(contest: Contest, winner: Entry) -> list[Entry]:
+def planned_apart(search: TrainerSearch, winner: Found) -> list[Found]:
     """The best for a non-blocking network with default placement and collectives, priced on the real one.
 
     The winning trainer's comes first, and after it another trainer's if that one would have been chosen.
     """
-    cluster, fix = contest.inputs.cluster, contest.inputs.job.fix
+    pricing = winner.searcher.pricing
+    cluster = pricing.cluster
+    fix = pricing.job.fix
     ideal = non_blocking(cluster)
     plain = all(key in fix or getattr(winner.step.layout, key) == getattr(Layout, key) for key in NETWORK_KEYS)
     same = not winner.searcher.space.tiers and cluster.topology == ideal.topology
     if plain and (same or cluster.devices <= cluster.domain_devices):
         return [winner]
     defaults = {key: getattr(Layout, key) for key in NETWORK_KEYS}
-    apart = contest.moved(ideal, fix=defaults | dict(fix) | {"in_network": "none"})
+    apart = search.moved(ideal, pricing.global_batch, fix=defaults | dict(fix) | {"in_network": "none"})
     own = next(searcher for searcher in apart.searchers if searcher.target is winner.target)
-    goal = Goal(contest.margin, FAIR)
+    goal = Goal(search.margin, FAIR)
     first = own.search(goal).best
-    rivals = Contest(apart.inputs, (searcher for searcher in apart.searchers if searcher is not own))
-    other = rivals.fastest(Goal(contest.margin, ROUGH, first.time_s * (1 - ROUGH.gap)) if first else goal)
+    rivals = TrainerSearch((searcher for searcher in apart.searchers if searcher is not own), search.margin)
+    other = rivals.fastest(Goal(search.margin, ROUGH, first.time_s * (1 - ROUGH.gap)) if first else goal)
     entries = []
-    for entry in filter(None, (Entry(own, first) if first else None, other)):
-        real = next(searcher for searcher in contest.searchers if searcher.target is entry.target)
-        entries.append(Entry(real, price(real.pricing, entry.step.assignment)))
+    for entry in filter(None, (Found(own, first) if first else None, other)):
+        real = next(searcher for searcher in search.searchers if searcher.target is entry.target)
+        entries.append(Found(real, price(real.pricing, entry.step.assignment)))
     return entries
 
 
-def is_finalist(entry: Entry, contest: Contest) -> bool:
-    layout, fix = entry.step.layout, contest.inputs.job.fix
+def is_finalist(entry: Found, search: TrainerSearch) -> bool:
+    """Whether a baseline may win: it keeps the pins and the margin, and its collectives can run on the real network."""
+    layout = entry.step.layout
+    fix = entry.step.pricing.job.fix
     pinned = fix.get("in_network", layout.in_network)
     keeps_pins = layout.in_network in (pinned if isinstance(pinned, list) else [pinned])
-    return keeps_pins and entry.step.fits(contest.margin) and not any(network_objections(entry.step))
+    return keeps_pins and entry.step.fits(search.margin) and not any(network_objections(entry.step))
 
 
-def _may_beat(contest: Contest, searcher: Searcher, time_s: float) -> bool:
-    outcome = contest.outcomes[searcher]
+def _may_beat(search: TrainerSearch, searcher: Searcher, time_s: float) -> bool:
+    outcome = search.outcomes[searcher]
     return bool(outcome.best) and min(outcome.bound_s, outcome.steps[0].time_s) < time_s
 
 

@@ -8,21 +8,18 @@ from typing import NamedTuple
 
 from planner.cluster.spec import Cluster
 from planner.cost.step import Step, price
-from planner.plan.keys import refusal
 from planner.plan.layout import Assignment
-from planner.pool import aside
+from planner.pool import in_background
 from planner.search.branch_and_bound import ANY_FIT, ROUGH, THOROUGH, Effort, Goal, Outcome, Searcher
 from planner.search.space.layouts import Keys
-from planner.targets.registry import TARGETS
 from planner.targets.target import Target
-from planner.workflows.inputs.resolve import Inputs
-from planner.workflows.planning.estimate import joint_refusal
-from planner.workflows.planning.to_plan import pricing_for
 
 CONFIGURATION_PREFERRED = 0.02  # a trainer that needs only configuration wins when it is within this of the fastest
 
 
-class Entry(NamedTuple):
+class Found(NamedTuple):
+    """A priced layout, with the search of the trainer that runs it."""
+
     searcher: Searcher
     step: Step
 
@@ -31,43 +28,32 @@ class Entry(NamedTuple):
         return self.searcher.target
 
 
-class Contest:
-    def __init__(self, inputs: Inputs, searchers: Iterable[Searcher], *, parallel: bool = False) -> None:
+class TrainerSearch:
+    """One job's search under each of several trainers."""
+
+    def __init__(self, searchers: Iterable[Searcher], margin: float, *, parallel: bool = False) -> None:
         """`parallel` lets it fork, to use a second core. The result is the same."""
-        self.inputs, self.searchers, self.parallel = inputs, list(searchers), parallel
-        self.margin = inputs.job.memory_margin
+        self.searchers = list(searchers)
+        self.margin = margin
+        self.parallel = parallel
         self.outcomes: dict[Searcher, Outcome] = {}
 
-    @classmethod
-    def of(cls, inputs: Inputs, *, wide: bool = False, parallel: bool = False) -> Contest:
-        """Refuses a job that no trainer can run."""
-        names = TARGETS if inputs.job.target == "any" else [inputs.job.target]
-        reasons = {
-            name: next(TARGETS[name].job_objections(inputs.model, inputs.cluster, inputs.job), "") for name in names
-        }
-        if all(reasons.values()):
-            raise joint_refusal({name: refusal(reason) for name, reason in reasons.items()})
-        targets = [TARGETS[name] for name, reason in reasons.items() if not reason]
-        searchers = (Searcher(pricing_for(inputs, target), target, wide=wide) for target in targets)
-        return cls(inputs, searchers, parallel=parallel)
-
-    def moved(self, cluster: Cluster, global_batch: int | None = None, fix: Keys | None = None) -> Contest:
+    def moved(self, cluster: Cluster, global_batch: int, fix: Keys | None = None) -> TrainerSearch:
         """The same job on other nodes of the same kind, or with another batch. It shares the kernels' prices."""
-        batch = global_batch or self.inputs.global_batch
-        inputs = replace(self.inputs, cluster=cluster, job=self.inputs.job.model_copy(update={"global_batch": batch}))
-        return Contest(inputs, (Searcher(s.pricing.moved(cluster, batch), s.target, fix) for s in self.searchers))
+        searchers = (Searcher(each.pricing.moved(cluster, global_batch), each.target, fix) for each in self.searchers)
+        return TrainerSearch(searchers, self.margin)
 
-    def fastest(self, goal: Goal) -> Entry | None:
-        """Each trainer is searched only for what beats the ones before it."""
+    def fastest(self, goal: Goal) -> Found | None:
+        """The fastest layout for the goal. Each trainer is searched only for what beats the ones before it."""
         best = None
         for searcher in self.searchers:
             if step := searcher.search(replace(goal, ceiling_s=best.step.time_s) if best else goal).best:
-                best = Entry(searcher, step)
+                best = Found(searcher, step)
                 if goal.effort is ANY_FIT:
                     break
         return best
 
-    def run(self, effort: Effort = THOROUGH, report: Callable[[float], None] = lambda share: None) -> list[Entry]:
+    def run(self, effort: Effort = THOROUGH, report: Callable[[float], None] = lambda share: None) -> list[Found]:
         """Every trainer's best, the winner first. Only a trainer that might win is searched thoroughly."""
         first, *others = self.searchers
         goal = Goal(self.margin, ROUGH if others else effort)
@@ -76,7 +62,7 @@ class Contest:
             outcomes = (searcher.search(goal) for searcher in others)
             return [(each._replace(steps=[]), [step.assignment for step in each.steps]) for each in outcomes]
 
-        with aside(outcomes_of_others, parallel=self.parallel and bool(others)) as wait:
+        with in_background(outcomes_of_others, parallel=self.parallel and bool(others)) as wait:
             self.outcomes[first] = first.search(goal)
             report(0.4)
             for searcher, (outcome, assignments) in zip(others, wait(), strict=True):
@@ -85,7 +71,7 @@ class Contest:
         report(0.7)
         if goal.effort != effort:
             self._search_again(effort)
-        return ranked([Entry(searcher, each.best) for searcher, each in self.outcomes.items() if each.best])
+        return ranked([Found(searcher, each.best) for searcher, each in self.outcomes.items() if each.best])
 
     def _search_again(self, effort: Effort) -> None:
         times_s = {searcher: each.best.time_s for searcher, each in self.outcomes.items() if each.best}
@@ -97,8 +83,8 @@ class Contest:
                     self.outcomes[searcher], times_s[searcher] = outcome, outcome.best.time_s
 
 
-def ranked(entries: list[Entry]) -> list[Entry]:
-    def score_s(entry: Entry) -> float:
+def ranked(entries: list[Found]) -> list[Found]:
+    def score_s(entry: Found) -> float:
         return entry.step.time_s * (1 + CONFIGURATION_PREFERRED * entry.target.needs_code(entry.step.layout))
 
     return sorted(entries, key=score_s)

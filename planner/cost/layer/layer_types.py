@@ -1,0 +1,73 @@
+"""The model as a job trains it: its distinct layers, each with what is done to its weights."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from typing import Literal
+
+from planner.model.graph import Body, Extent, Layer, Model, Op
+from planner.plan.job import Job
+
+# "adapted": frozen weights beside trained adapters; "passed": frozen, but gradients flow through; "frozen": neither.
+Training = Literal["trained", "adapted", "passed", "frozen"]
+
+
+@dataclass(frozen=True, eq=False)
+class LayerType:
+    """Layers that cost the same."""
+
+    role: Literal["input", "block", "head"]
+    body: Body
+    training: Training
+    input: Extent  # elements that come in
+
+    @cached_property
+    def dense_ops(self) -> tuple[Op, ...]:
+        return tuple(op for op in self.body.ops if not op.experts)
+
+    @cached_property
+    def routed_ops(self) -> tuple[Op, ...]:
+        return tuple(op for op in self.body.ops if op.experts)
+
+    @cached_property
+    def has_loss(self) -> bool:
+        return any(op.kind == "loss" for op in self.body.ops)
+
+
+def layer_types_of(model: Model, job: Job) -> tuple[LayerType, ...]:
+    """The type of each layer, in the model's order. Equal layers share one object."""
+    shared_type = cache(LayerType)
+    layer_types = []
+    blocks = 0
+    incoming = Extent()
+    for layer in model.layers:
+        blocks += layer.role == "block"
+        body = _with_extra_predictions(model, job.mtp_layers) if layer is model.layers[-1] else layer.body
+        layer_types.append(shared_type(layer.role, body, _training(layer, blocks, job), incoming))
+        incoming = layer.body.output
+    return tuple(layer_types)
+
+
+def _training(layer: Layer, blocks: int, job: Job) -> Training:
+    """What is done to a layer's weights. `blocks` counts those up to it, itself included."""
+    if job.frozen_layers and layer.role != "head" and blocks <= job.frozen_layers:
+        return "frozen"
+    if job.adapter == "none":
+        return "trained"
+    if layer.role == "input":
+        return "frozen"
+    return "adapted" if layer.role == "block" else "passed"
+
+
+def _with_extra_predictions(model: Model, count: int) -> Body:
+    """The last layer with multi-token prediction: per extra token a merging matmul, a block, and the shared head."""
+    last = model.layers[-1].body
+    if not count:
+        return last
+    block = next(layer.body for layer in reversed(model.layers) if layer.role == "block")
+    width = block.ops[0].width_in
+    merge = Op("mtp_merge", "matmul", 2 * width, width, parameters=2 * width * width)
+    heads = [op for layer in model.layers if layer.role == "head" for op in layer.body.ops]
+    shared = [replace(op, parameters=0, tied_parameters=0) for op in heads]
+    return Body(last.ops + (merge, *block.ops, *shared) * count, last.output)

@@ -1,0 +1,170 @@
+"""A model as a job trains it on one kind of node: all that a layer's price depends on, beside its layout and groups."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, TypeVarTuple
+
+from planner.cluster.device import Device
+from planner.cluster.spec import Cluster
+from planner.cost.constants import Constants, fitted_constants
+from planner.cost.layer.layer_types import LayerType, layer_types_of
+from planner.cost.layer.operators import kind_of
+from planner.cost.layer.operators.kind import OpContext, Shard
+from planner.cost.layer.roofline import Kernels, kernels_of
+from planner.cost.layer.work import Work, work_of
+from planner.cost.memory.model_state import (
+    LayerParameters,
+    Sharding,
+    State,
+    WeightSplit,
+    parameters_of,
+    state_of,
+    uses_autocast,
+)
+from planner.cost.network.process_groups import Group, Placement
+from planner.cost.software import Software
+from planner.model.graph import Model
+from planner.plan.job import Job
+from planner.plan.layout import Layout
+
+Inputs = TypeVarTuple("Inputs")
+Result = TypeVar("Result")
+
+
+def cached(function: Callable[[Workload, *Inputs], Result]) -> Callable[[Workload, *Inputs], Result]:
+    """Remembers a function's results in the workload, by its other arguments, which must be frozen values."""
+
+    @wraps(function)
+    def remembering(workload: Workload, *inputs: *Inputs) -> Result:
+        results: dict[tuple[*Inputs], Result] = workload.results[function]
+        result = results.get(inputs)
+        if result is None:
+            result = results[inputs] = function(workload, *inputs)
+        return result
+
+    return remembering
+
+
+class Workload:
+    """It knows neither the number of nodes nor the batch, so jobs that differ only in those share its results."""
+
+    def __init__(
+        self, model: Model, cluster: Cluster, job: Job, software: Software, constants: Constants | None = None
+    ) -> None:
+        self.model = model
+        self.software = software
+        self.job = job.model_copy(update={"attention": job.attention or software.attention_on(cluster.device)})
+        self.constants = constants or fitted_constants()
+        self.calibration = cluster.calibration
+        self.seq_len = job.seq_len or 0
+        self.element_bytes = job.arithmetic.element_bytes
+        self.layer_types = layer_types_of(model, job)
+        self.type_counts = Counter(self.layer_types)
+        self.results: dict[Callable[..., Any], dict[Any, Any]] = defaultdict(dict)
+        # Under autocast the stream is fp32 if it starts from a table of weights, and not if from a matmul.
+        self._from_table = any(op.kind in ("embedding", "add") for op in model.layers[0].body.ops)
+
+        host_scale = self.calibration.host_scale
+        self.collective_launch_s = self.constants.collective_launch_s * host_scale
+        self.bookkeeping_s = self.constants.micro_batch_s * host_scale  # around each pass, while the device idles
+        self.step_host_s = self.constants.step_s * host_scale
+
+    def model_flops(self) -> float:
+        """The FLOPs of one sample, forward and backward, without recomputation: the numerator of MFU."""
+        return sum(
+            count * kind_of(op).training_flops(op, self.job, layer_type.training)
+            for layer_type, count in self.type_counts.items()
+            for op in layer_type.body.ops
+        )
+
+    @cached
+    def kernels_on(self, device: Device) -> Kernels:
+        return kernels_of(device, self.job.arithmetic, self.constants, self.calibration.compute_scale)
+
+    @cached
+    def kernels(self, placement: Placement) -> Kernels:
+        """The rates of a stage's device. A placement is far quicker to hash than its device."""
+        return self.kernels_on(placement.device)
+
+    def contention(self, group: Group) -> float:
+        """The compute time that is lost for each second of the group's traffic beside it."""
+        return min(1, self.constants.contention * group.sm_share)
+
+    def launch_s(self, tp: int) -> float:
+        """The host's time to issue one kernel."""
+        constants = self.constants
+        launch_s = constants.wrapped_launch_s if self.software.wrapped_kernels else constants.launch_s
+        if self.software.dtensor and tp > 1 and not self.job.compile:
+            launch_s += constants.dtensor_launch_s
+        return launch_s * self.calibration.host_scale
+
+    def tp_of(self, layer_type: LayerType, tp: int) -> int:
+        """The ranks that a layer is split over, in a layout with this tp."""
+        return tp if layer_type.role == "block" or self.software.split_vocabulary else 1
+
+    def cut_bytes(self, elements: float, layout: Layout) -> float:
+        """One rank's bytes of a tensor between two layers, which has so many elements per sample."""
+        ways = layout.cp * (layout.tp if layout.sequence_parallel else 1)
+        is_wide = self._from_table and uses_autocast(self.software, self.job, layout.zero)
+        return elements * layout.micro_batch * (4 if is_wide else self.element_bytes) / ways
+
+    def work(self, layer_type: LayerType, kernels: Kernels, layout: Layout) -> Work:
+        """One micro-batch through the layer on one rank."""
+        tp = self.tp_of(layer_type, layout.tp)
+        shard = Shard(
+            micro_batch=layout.micro_batch,
+            tp=tp,
+            cp=layout.cp,
+            ring=layout.cp_kind == "ring",
+            sequence_parallel=layout.sequence_parallel and tp > 1,
+            autocast=uses_autocast(self.software, self.job, layout.zero),
+            loss=layout.loss if layer_type.has_loss else "plain",
+        )
+        input_bytes = self.cut_bytes(layer_type.input.at(self.seq_len), layout)
+        dense = self._dense_work(layer_type, kernels, shard, input_bytes)
+        return self._with_experts(dense, layer_type, layout.ep, layout.etp) if layer_type.routed_ops else dense
+
+    @cached
+    def _dense_work(self, layer_type: LayerType, kernels: Kernels, shard: Shard, input_bytes: float) -> Work:
+        context = OpContext(kernels, self.software, self.job, shard, layer_type.training, layer_type.role == "block")
+        return self._as_measured(work_of(layer_type.dense_ops, context, input_bytes), layer_type, kernels)
+
+    @cached
+    def _with_experts(self, dense: Work, layer_type: LayerType, ep: int, etp: int) -> Work:
+        context = dense.parts[0].context
+        routed = work_of(layer_type.routed_ops, context._replace(shard=context.shard._replace(ep=ep, etp=etp)), 0)
+        return dense.joined(self._as_measured(routed, layer_type, context.kernels))
+
+    def _as_measured(self, work: Work, layer_type: LayerType, kernels: Kernels) -> Work:
+        """The work, scaled by the ratio of the layer's measured time to the roofline's if it was timed here."""
+        for timed in layer_type.body.measured:
+            if timed.device == kernels.device.name and timed.precision == self.job.precision:
+                job = self.job.model_copy(update={"seq_len": timed.seq_len, "adapter": "none"})
+                in_block = layer_type.role == "block"
+                context = OpContext(kernels, self.software, job, Shard(timed.micro_batch), "trained", in_block)
+                modelled = work_of(layer_type.body.ops, context, 0)
+                return work.scaled(timed.forward_s / modelled.forward_s, timed.backward_s / modelled.backward_s)
+        return work
+
+    @cached
+    def parameters(self, layer_type: LayerType, split: WeightSplit) -> LayerParameters:
+        """The layer's parameters on one rank, before data-parallel sharding."""
+        tp = self.tp_of(layer_type, split.tp)
+        return LayerParameters(
+            dense=parameters_of(layer_type.dense_ops, layer_type, self.job, tp, split.pipelined),
+            routed=parameters_of(layer_type.routed_ops, layer_type, self.job, split.etp, split.pipelined, split.ep),
+        )
+
+    @cached
+    def state(self, layer_type: LayerType, placement: Placement, sharding: Sharding) -> State:
+        """The layer's weights, gradients and optimizer state on one rank."""
+        owned = self.parameters(layer_type, sharding.split)
+        common = (self.kernels(placement), self.software, self.job, sharding, placement.ranks_per_host)
+        dense = state_of(owned.dense, placement.dense, *common)
+        if not layer_type.routed_ops:
+            return dense
+        routed = state_of(owned.routed, placement.routed, *common)
+        return State(*map(sum, zip(dense, routed, strict=True)))

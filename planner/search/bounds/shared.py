@@ -1,0 +1,131 @@
+"""What all the searches over one space have in common, whatever their margins: each is worked out once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import NamedTuple
+
+from planner.plan.layout import Layout
+from planner.plan.schedules import SCHEDULES
+from planner.plan.schedules.schedule import Pipeline
+from planner.plan.split import balanced_blocks
+from planner.search.bounds.relaxation import Flow, flow_of
+from planner.search.bounds.tables import PassTable, PassTotals, ShardTable, Tables, common_blocks, floor, scaled
+from planner.search.partition.chunk_sizes import Chain, sizes_of
+from planner.search.space.layer_strategies import policies_of
+from planner.search.space.layouts import Keys, Space
+from planner.targets.target import PartialLayout
+
+HUGE_BATCH = 2**24  # a micro-batch whose fixed costs vanish: no smaller one is quicker per sample
+_DEGREES = ("tp", "cp", "cp_kind", "ep", "etp")
+_BUFFERED = ("overlap_tp", "overlap_experts", "dispatcher")  # these switches take memory outside the layers
+
+Level = Callable[[PartialLayout], Iterable[PartialLayout]]
+
+
+class ScheduleChoice(NamedTuple):
+    keys: Keys
+    pipeline: Pipeline
+    flow: Flow
+
+
+class FewestBlocks(NamedTuple):
+    """Of the common blocks."""
+
+    on_inner_rank: int
+    on_any_rank: int
+
+
+class SharedWork:
+    def __init__(self, space: Space) -> None:
+        self.space = space
+        self.tables = Tables(space.pricing, policies_of(space))
+        self.chain = Chain(space.pricing)
+        self.children = cache(self._children)
+        self.shard_table = cache(self._shard_table)
+        self.switches = cache(self._undominated_switches)
+        self.schedules = cache(self._schedules)
+        self.best_flow = cache(self._best_flow)
+        self.fewest_blocks = cache(self._fewest_blocks)
+        self._per_sample = cache(self._table_per_sample)
+
+    def _children(self, level: Level, partial: PartialLayout) -> list[PartialLayout]:
+        return list(level(partial))
+
+    def _shard_table(self, partial: PartialLayout) -> ShardTable:
+        return self.tables.shards(partial.keys)
+
+    def per_sample(self, keys: Keys) -> PassTable:
+        """The least that one sample costs with these degrees; empty if the trainer has no way to run them."""
+        names = (*_DEGREES, "pp") if self.space.cluster.groups else _DEGREES
+        return self._per_sample(**{name: keys[name] for name in names if name in keys})
+
+    def _table_per_sample(self, **degrees: object) -> PassTable:
+        keys = {"cp": 1, "cp_kind": "ring", "ep": 1, "etp": 1, "micro_batch": HUGE_BATCH}
+        partials = self.space.switches(PartialLayout(degrees, self.space.root.waiting))
+        tables = [self.tables.passes(keys | each.keys) for each in partials]
+        return scaled(floor(tables), 1 / HUGE_BATCH) if tables else ()
+
+    def shardings(self, kind: PartialLayout, room_bytes: float) -> list[tuple[Keys, ShardTable]]:
+        """The shardings whose state fits the stages' room. Fewer shards hold more, so none is tried once one fails."""
+        fitting = []
+        too_few = 0
+        for each in self.children(self.space.shardings, kind):
+            if each.keys["shard_size"] > too_few:
+                table = self.shard_table(each)
+                if table[1].resident_bytes < room_bytes and table[1].host_fill <= 1:
+                    fitting.append((each.keys, table))
+                elif not each.keys["local_weights"]:
+                    too_few = each.keys["shard_size"]
+        return fitting
+
+    def _undominated_switches(self, parent: PartialLayout) -> list[tuple[PartialLayout, PassTable]]:
+        """The settings of the switches, less those whose table is no better than an earlier one's in any entry."""
+        kept: list[tuple[PartialLayout, PassTable]] = []
+        for partial in self.space.switches(parent):
+            table = self.tables.passes(partial.keys)
+            rivals = (other for rival, other in kept if all(rival.keys[key] == partial.keys[key] for key in _BUFFERED))
+            if not any(all(map(_no_worse, other, table)) for other in rivals):
+                kept.append((partial, table))
+        return kept
+
+    def _schedules(self, pp: int, micro_batches: int) -> list[ScheduleChoice]:
+        """The legal schedules. The rules ask for dp and the micro-batch only to count the micro-batches."""
+        sizes = {"pp": pp, "dp": 1, "micro_batch": self.space.pricing.global_batch // micro_batches}
+        unasked = PartialLayout.empty(self.space.target, first_key="pp")
+        choices = []
+        for partial in self.space.schedules(PartialLayout(sizes, unasked.waiting)):
+            keys = {name: value for name, value in partial.keys.items() if name not in sizes}
+            pipeline = Pipeline(SCHEDULES[keys["schedule"]], pp, keys["virtual_stages"], micro_batches)
+            choices.append(ScheduleChoice(keys, pipeline, flow_of(pipeline)))
+        return choices
+
+    def _best_flow(self, pp: int, micro_batches: int) -> Flow | None:
+        """The least of each field over the legal schedules; None if there is none."""
+        flows = [choice.flow for choice in self.schedules(pp, micro_batches)]
+        return Flow._make(map(min, flows[0], *flows)) if flows else None
+
+    def _fewest_blocks(self, pipeline: Pipeline, rank_order: str, uniform: bool) -> FewestBlocks:
+        """The fewest that any searched split leaves on a rank."""
+        pricing = self.space.pricing
+        if "split" in self.space.fix:
+            return FewestBlocks(0, 0)
+        blocks = len(self.chain.blocks)
+        keys: Keys = {"pp": pipeline.stages, "virtual_stages": pipeline.virtual_stages, "rank_order": rank_order}
+        keys |= {"dp": pricing.cluster.devices // pipeline.stages, "schedule": pipeline.schedule.name}
+        fewest = [size.start for size in sizes_of(pricing, self.space.target, Layout(**keys))] or [0] * pipeline.chunks
+        if uniform:
+            fewest = list(balanced_blocks(blocks, pipeline.chunks))
+        rare = blocks - sum(common_blocks(pricing).values())
+        ranks = [sum(fewest[chunk] for chunk in pipeline.chunks_of(rank)) - rare for rank in range(pipeline.stages)]
+        return FewestBlocks(max(0, min(ranks[1:-1], default=0)), max(0, min(ranks)))
+
+
+def _no_worse(one: PassTotals, other: PassTotals) -> bool:
+    return (
+        one.time_s <= other.time_s
+        and one.held_bytes <= other.held_bytes
+        and one.end_bytes <= other.end_bytes
+        and one.working_bytes <= other.working_bytes
+    )

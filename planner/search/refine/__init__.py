@@ -1,0 +1,1 @@
+"""Improves a finalist by small changes, judged by the cost model's own price."""
