@@ -46,6 +46,7 @@ _BEYOND_FILE = (
     "in_network",
     "rank_order",
 )
+_MODES = ("none", "selective", "full", "memory_budget")
 _FLOAT8 = ("float8.", "quantize.linear.float8.")
 _KNOWN = Vocabulary(
     harmless=names("dump_folder description print_config print_args use_for_integration_test config_file", "job.")
@@ -179,7 +180,7 @@ def _read_parallelism(config: Settings, reading: Reading) -> None:
 
 
 def _read_recomputation(config: Settings, reading: Reading) -> None:
-    mode = str(config.get("activation_checkpoint.mode") or "selective").lower()
+    mode = config.choice("activation_checkpoint.mode", {each: each for each in _MODES}, "selective")
     option = str(config.get("activation_checkpoint.selective_ac_option") or 2)
     if mode == "selective" and option == "1":  # every block
         mode = "full"
@@ -187,8 +188,8 @@ def _read_recomputation(config: Settings, reading: Reading) -> None:
     if mode == "selective" and option != "op":
         why = f"recomputes one block in {option:.9}, but is priced as 'op'"
         reading.doubt("activation_checkpoint.selective_ac_option", why, "recompute")
-    elif mode not in ("none", "full", "selective"):
-        reading.doubt("activation_checkpoint.mode", f"is not priced at {mode:.60}", "recompute")
+    elif mode == "memory_budget":
+        reading.doubt("activation_checkpoint.mode", "is not priced at memory_budget", "recompute")
 
 
 def _written(layout: Layout, global_batch: int) -> dict[str, str]:

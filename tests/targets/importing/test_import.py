@@ -32,7 +32,7 @@ def test_an_export_reads_back_as_its_layout(seeded, tmp_path, target, file):
         seeded.write_export(target, case, assignment, folder := tmp_path / str(number))
         settings = {"devices": case.layout.devices}
         try:
-            plan = price_job(folder / file, case.model, case.cluster, settings)[0]
+            plan, _, reading = price_job(folder / file, case.model, case.cluster, settings)
         except PlannerError as error:
             assert "switches cannot" in error.message or "NCCL cannot" in error.message  # seeded without the links
             continue
@@ -41,6 +41,7 @@ def test_an_export_reads_back_as_its_layout(seeded, tmp_path, target, file):
             {"compression": "none"} if target == "accelerate" else {}
         )  # its hooks are set in code, which is not read
         assert plan.layout == replace(case.layout, **idle_keys(case.model, case.layout), **idle)
+        assert reading.doubts == []
         assert (plan.job.global_batch, plan.job.optimizer) == (case.job.global_batch, case.job.optimizer)
         assert (plan.job.precision, plan.job.seq_len) == (case.job.precision, case.job.seq_len)
 

@@ -26,6 +26,8 @@ SCRIPTS = [
     'A=1; (A=2); A=3 true; run $A "$@" ${2} "${@:2}"; X=Ab; run ${X,,}',
     "C='run --a \"b c\"'; eval $C; export D='run 2'; bash -c '$D'",
     "A=1\ncat >/dev/null <<END\nA=2\nEND\nrun $A 2>/dev/null --late",
+    'A="1 2"; export -f run\nbash <<END\nB=3\nrun $A \\\n "${A}" \\$B\nEND',
+    "> emptied\nrun 1",
     "run --freq [0]*3+[1]*58 '([0]*1)' \"Et*3|(tt|)*2\" \\(a\\)",
     "true=1; F=true; if $F; then run 1; fi; if ! $F; then run 2; fi",
     "A=1 B=2; export C=$A D=$B; declare -a L=(x y); run $C $D ${L[@]}; unset A; run a$A",

@@ -55,6 +55,7 @@ def table(**values):
             f"python pretrain_gpt.py {SIZES} --tokenizer-type HuggingFaceTokenizer",
             "vocab",
         ),
+        ("a.sh", f"{RUN} --hybrid-override-pattern M-M-", "does not describe a whole model"),
         ("a.sh", "x" * 500_000, "over 256 KiB"),
     ],
     ids=lambda value: value[:30],
@@ -73,6 +74,7 @@ def test_a_refusal_names_its_cause(estimate, name, text, named):
         (f"{RUN} --no-gradient-accumulation-fusion", "--no-gradient-accumulation-fusion"),
         (f"{RUN} --squared-relu", "--squared-relu"),
         (RUN.replace("--vocab-size 50257", "--merge-file m.txt --vocab-file ja-100k.json"), "--vocab-file"),
+        (f"{RUN} --decoder-seq-length 128", "--decoder-seq-length"),
         (f"{RUN} $EXTRA", "$EXTRA"),
         (f"{RUN} --optimizer $OPT", "--optimizer"),
         (f"source site.sh\n{RUN}", "site.sh"),
@@ -111,6 +113,8 @@ def test_arguments_and_variables_choose_the_branches(estimate):
     plan = estimate(script, "--script-args", "sharded", "--env", "TP=2", "--json").json
     assert [plan["layout"][key] for key in ("dp", "tp", "zero")] == [8, 2, 1]
     assert plan["prediction"]["fits"]
+    overruled = estimate(f"TP=1\n{RUN} --tensor-model-parallel-size $TP", "--env", "TP=2", "--json").json
+    assert [doubt["setting"] for doubt in overruled["imported"]["doubts"]] == ["$TP"]
 
 
 def test_a_log_of_two_runs_with_the_vocabulary_after_the_table(estimate):

@@ -14,7 +14,7 @@ from planner.files import read_text
 from planner.targets.importing.shell.arithmetic import Truth, any_of, calculate, holds, is_nonzero, negated
 from planner.targets.importing.shell.script import ARGUMENTS, Command, Script, line_of, parse, text_of
 from planner.targets.importing.shell.unknown import MARK, OUTPUT, Unknown, either, readable, unknowns
-from planner.targets.importing.shell.words import between, fields, joined, pattern, words_of
+from planner.targets.importing.shell.words import between, fields, here_document, joined, pattern, words_of
 
 MAX_ROUNDS = 256  # of one loop
 STATEMENT_CHARACTERS = 200  # what a statement costs of the script's budget, so that nested loops end soon
@@ -86,6 +86,8 @@ class _Follower:
             case "unset_command":
                 self.script.variables |= {text_of(name): [] for name in parts[1:]}
             case "redirected_statement":
+                if text_of(parts[0]).partition(" ")[0] in ("sbatch", *_SHELLS):
+                    self.nested(here_document(self.script, parts[-1]), [])
                 late = [word for each in parts[1:] for word in each.children_by_field_name("destination")[1:]]
                 return self.statement(parts[0], late)
             case "function_definition":
@@ -332,17 +334,24 @@ class _Follower:
         else:
             self.script.not_followed.append(f"source {readable(name)}")
 
+    def nested(self, text: str, wrapper: list[str]) -> None:
+        """Follows a text that is handed to another shell."""
+        outer = self.wrapper
+        before = dict(self.script.variables)
+        self.wrapper = [*outer, *wrapper]
+        with suppress(_Jump):
+            self.text(text)
+        self.wrapper = outer
+        self.script.variables = before
+
     def program(self, words: list[str], line: int) -> None:
         """Records a command, or follows the one that it hands on as a string."""
         for place, word in enumerate(words[2:], start=2):
-            is_shell = Path(words[place - 2]).name in _SHELLS and re.fullmatch(r"-\w*c", words[place - 1])
-            if is_shell or re.search(r"\.py\s[^\0]*\s--\w", word):
-                outer = self.wrapper
-                before = dict(self.script.variables)
-                self.wrapper = [*outer, *words[:place]]
-                self.text(word)
-                self.wrapper = outer
-                self.script.variables = before
+            is_shell = re.fullmatch(r"-\w*c", words[place - 1]) and any(
+                Path(each).name in _SHELLS for each in words[max(place - 4, 0) : place]
+            )
+            if is_shell or " --" in " ".join(word.split()).partition(".py ")[2]:
+                self.nested(word, words[:place])
                 return
         self.script.commands.append(Command([*self.wrapper, *words], dict(self.script.variables), line))
 

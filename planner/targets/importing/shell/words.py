@@ -58,6 +58,16 @@ def pattern(script: Script, word: Sequence[Node]) -> str:
     )
 
 
+def here_document(script: Script, redirect: Node) -> str:
+    """The text of a here-document, which is expanded unless its delimiter is quoted."""
+    parts = {each.type: each for each in redirect.children}
+    if not (body := parts.get("heredoc_body")):
+        return ""
+    if not text_of(parts["heredoc_start"]).isidentifier():
+        return text_of(body)
+    return _plain(_expand(script, _segments([body]), splits=False, quoted=True))
+
+
 def between(script: Script, node: Node) -> str:
     """The text between a node's brackets, expanded."""
     return _plain(_expand(script, _inside(node, 1, -1), splits=False))

@@ -11,7 +11,7 @@ HARMLESS = (
         lion_beta1 lion_beta2 loss_scale loss_scale_window lr lr_decay_iters lr_decay_samples lr_decay_style
         lr_warmup_fraction lr_warmup_init lr_warmup_iters lr_warmup_samples lr_wsd_decay_iters lr_wsd_decay_samples
         lr_wsd_decay_style min_loss_scale min_lr moe_aux_loss_coeff moe_input_jitter_eps moe_router_bias_update_rate
-        moe_router_dtype moe_router_enable_expert_bias moe_router_force_load_balancing moe_router_group_topk
+        moe_router_dtype moe_router_enable_expert_bias moe_router_group_topk
         moe_router_load_balancing_type moe_router_num_groups moe_router_pre_softmax moe_router_score_function
         moe_router_topk_scaling_factor moe_z_loss_coeff mtp_loss_scaling_factor muon_extra_scale_factor muon_momentum
         muon_scale_mode muon_use_nesterov no_weight_decay_cond_type override_opt_param_scheduler qk_clip_alpha

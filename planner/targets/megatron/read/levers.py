@@ -174,6 +174,11 @@ JOB_LEVERS = (
         "attention", ("attention_backend", "transformer_impl", "use_flash_attn", "data_impl", "DDP_impl"), _attention
     ),
     Lever("allow", _NARROWING, _narrowed),
+    Lever(
+        "router_imbalance",
+        ("moe_router_force_load_balancing",),
+        lambda flags: 1.0 if flags.flag("moe_router_force_load_balancing") else None,
+    ),
     _size("seq_len", "seq_length"),
     _size("global_batch", "global_batch_size"),
     _size("mtp_layers", "mtp_num_layers"),
@@ -244,6 +249,11 @@ def _left_off(name: str, matters: Callable[[Settings], object], *, default: bool
 
 CAVEATS = (
     Caveat("transformer_impl", _is_local, "is local, but only attention is priced so: the rest as Transformer Engine"),
+    Caveat(
+        "decoder_seq_length",
+        lambda flags: flags.get("decoder_seq_length") not in (None, flags.get("seq_length")),
+        "is priced as the encoder's length",
+    ),
     Caveat("use_torch_fsdp2", lambda flags: flags.flag("use_torch_fsdp2"), "is priced as Megatron's own FSDP"),
     Caveat(
         "cp_comm_type",
@@ -336,7 +346,7 @@ MODEL_SETTINGS = names("""
     max_position_embeddings vocab_size padded_vocab_size untie_embeddings_and_output_weights swiglu quick_geglu
     squared_relu normalization layernorm_epsilon position_embedding_type use_rotary_position_embeddings
     attention_dropout hidden_dropout add_bias_linear add_qkv_bias qk_layernorm window_size window_attn_skip_freq
-    bert_binary_head decoder_num_layers decoder_seq_length num_experts moe_ffn_hidden_size moe_router_topk
+    bert_binary_head decoder_num_layers num_experts moe_ffn_hidden_size moe_router_topk
     moe_layer_freq moe_shared_expert_intermediate_size moe_shared_expert_gate multi_latent_attention q_lora_rank
     kv_lora_rank qk_head_dim qk_pos_emb_head_dim v_head_dim
 """)

@@ -21,9 +21,10 @@ _DERIVED = names("""
 
 
 def read_megatron_log(source: Source) -> Reading | None:
-    if source.is_config or " ..." not in source.text:
+    if source.is_config or "..." not in source.text:
         return None
-    tables = [(start, table) for start, table in _tables(source.text) if "micro_batch_size" in table]
+    text = source.text.replace("\xa0", " ")  # as a log that was copied from a page has them
+    tables = [(start, table) for start, table in _tables(text) if "micro_batch_size" in table]
     if not tables:
         return None
     start, table = tables[-1]
@@ -33,7 +34,7 @@ def read_megatron_log(source: Source) -> Reading | None:
         message = f"{source.path}: the table of Megatron's arguments is cut short, before world_size."
         raise PlannerError("malformed_file", message, "Copy the log up to the line 'end of arguments'.")
     values = {name: value.strip("[]'") for name, value in table.items() if value != "None" and name not in _DERIVED}
-    if vocabulary := _VOCABULARY.search(source.text, start):
+    if vocabulary := _VOCABULARY.search(text, start):
         values["vocab_size"] = vocabulary[1]
     reading = read_settings(values, str(source.path))
     reading.devices = Settings(table, str(source.path)).optional("world_size")

@@ -15,6 +15,7 @@ _TOKENIZERS = {
     "Llama2Tokenizer": ("tokenizer_model", r"tokenizer\.model", 32000),
     "BertWordPieceLowerCase": ("vocab_file", r"bert.*vocab\.\w+", 30522),
 }
+_HYBRID = ("is_hybrid_model", "hybrid_override_pattern", "hybrid_layer_pattern", "experimental_attention_variant")
 _SIZES = (
     "num_layers", "hidden_size", "num_attention_heads", "ffn_hidden_size", "num_query_groups", "kv_channels",
     "num_experts", "moe_ffn_hidden_size", "moe_router_topk", "moe_layer_freq", "moe_shared_expert_intermediate_size",
@@ -26,7 +27,7 @@ def config_from_flags(flags: Settings, reading: Reading, program: str) -> dict[s
     layers, hidden, heads = (flags.optional(name) for name in _SIZES[:3])
     if not (layers and hidden and heads) or any(map(flags.is_open, _SIZES)) or flags.get("decoder_num_layers"):
         return None
-    if "t5" in program:
+    if "t5" in program or any(flags.values.get(name) not in (None, False, "False") for name in _HYBRID):
         return None
     gated = flags.flag("swiglu") or flags.flag("quick_geglu")
     groups = flags.count("num_query_groups", 1)

@@ -72,6 +72,9 @@ def read_megatron_script(source: Source) -> Reading | None:
         reading.nodes = None  # a scheduler sets it, so the user's cluster says more than the script's default
     read_environment(command.variables, reading)
     read_gaps(source.script, reading)
+    for name, value in source.supplied.variables.items():
+        if (own := " ".join(command.variables.get(name, [value]))) != value:
+            reading.doubt(f"${name}", f"is set to {readable(own):.60} by the script itself, whatever --env gives")
     for name in dict.fromkeys(each.name for each in flags.strays if not each.flags):
         reading.doubt(name, "may hold more flags, and the file does not resolve it")
     if program and program not in PROGRAMS and scripts.MARK not in source.text:
@@ -122,7 +125,8 @@ def _parts(command: Command) -> tuple[list[str], str, Flags]:
 
 def _may_be_program(words: list[str], index: int) -> bool:
     is_value = index > 0 and words[index - 1].startswith("--") and "=" not in words[index - 1]
-    return not is_value and not words[index].startswith("-") and (index == 0 or bool(MARK.search(words[index])))
+    is_hidden = index == 0 or not words[index] or bool(MARK.search(words[index]))
+    return not is_value and not words[index].startswith("-") and is_hidden
 
 
 def _name(flag: str) -> str:
