@@ -191,6 +191,7 @@ class _Follower:
     def loop(self, node: Node) -> None:
         body = node.children_by_field_name("body")
         for _, truth in zip(range(MAX_ROUNDS), self.rounds(node), strict=False):
+            before = dict(self.script.variables)
             try:
                 self.branch(truth, lambda: self.block(body))
             except _Jump as jump:
@@ -198,7 +199,7 @@ class _Follower:
                     return
                 if jump.args != ("continue",):
                     raise
-            if not truth:
+            if not truth or (node.type == "while_statement" and self.script.variables == before):
                 return
         self.branch(None, lambda: self.block(body))
 

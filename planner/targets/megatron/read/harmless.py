@@ -25,10 +25,11 @@ HARMLESS = (
         glu_linear_offset init_method_std init_method_xavier_uniform init_model_with_meta_device
         layernorm_zero_centered_gamma lazy_mpu_init make_vocab_size_divisible_by moe_upcycling_granularity
         moe_use_upcycling mscale mscale_all_dim mup_attn_scale_power mup_embedding_mult mup_output_mult mup_width_mult
-        no_initialization no_position_embedding norm_epsilon openai_gelu original_max_position_embeddings
-        pad_vocab_size perform_initialization rope_scaling_factor rope_type rotary_base rotary_interleaved
-        rotary_percent rotary_scaling_factor rotary_seq_len_interpolation_factor seed softmax_type
-        use_cpu_initialization use_rope_scaling vocab_extra_ids yarn_correction_range_round_to_int
+        no_initialization no_position_embedding no_yarn_correction_range_round_to_int norm_epsilon openai_gelu
+        original_max_position_embeddings pad_vocab_size perform_initialization rope_scaling_factor rope_type
+        rotary_base rotary_interleaved rotary_percent rotary_scaling_factor rotary_seq_len_interpolation_factor seed
+        softmax_type use_cpu_initialization use_rope_scaling vocab_extra_ids yarn_beta_fast yarn_beta_slow
+        yarn_correction_range_round_to_int yarn_original_max_position_embeddings
     """)
     # Data and tokenizers
     | names("""
