@@ -36,6 +36,7 @@ _DEGREES = {"tp": "tensor", "pp": "pipeline", "cp": "context", "ep": "expert"}
 # The TOML has no say in these. The model's own split is kept too: a new one takes settings that are not priced.
 _BEYOND_FILE = (
     "tp",
+    "overlap_tp",
     "sequence_parallel",
     "cp",
     "pp",

@@ -75,6 +75,7 @@ def test_a_refusal_names_its_cause(estimate, name, text, named):
         (f"{RUN} --squared-relu", "--squared-relu"),
         (RUN.replace("--vocab-size 50257", "--merge-file m.txt --vocab-file ja-100k.json"), "--vocab-file"),
         (f"{RUN} --decoder-seq-length 128", "--decoder-seq-length"),
+        (f"{RUN} --cross-entropy-loss-fusion --cross-entropy-fusion-impl te", "--cross-entropy-fusion-impl"),
         (f"{RUN} $EXTRA", "$EXTRA"),
         (f"{RUN} --optimizer $OPT", "--optimizer"),
         (f"source site.sh\n{RUN}", "site.sh"),

@@ -161,7 +161,6 @@ def _offload(flags: Settings) -> str:
 
 def _loss(flags: Settings) -> str:
     """Every fusion is priced as the native one, which an export uses."""
-    flags.get("cross_entropy_fusion_impl")
     return "fused" if flags.flag("cross_entropy_loss_fusion") else "plain"
 
 
@@ -253,6 +252,11 @@ CAVEATS = (
         "decoder_seq_length",
         lambda flags: flags.get("decoder_seq_length") not in (None, flags.get("seq_length")),
         "is priced as the encoder's length",
+    ),
+    Caveat(
+        "cross_entropy_fusion_impl",
+        lambda flags: _loss(flags) == "fused" and flags.get("cross_entropy_fusion_impl") not in (None, "native"),
+        "is priced as native",
     ),
     Caveat("use_torch_fsdp2", lambda flags: flags.flag("use_torch_fsdp2"), "is priced as Megatron's own FSDP"),
     Caveat(
