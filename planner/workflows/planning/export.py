@@ -60,7 +60,7 @@ def export_plan(
     prediction = fresh.prediction
     if plan.prediction.fits and not prediction.fits:
         raise _refusal(target, inputs, path, [f"It no longer fits: {_shortfall(prediction)}."], hosts)
-    others = _other_releases(target, inputs, assignment, path, hosts, must_fit=prediction.fits)
+    others = _other_releases(target, inputs, assignment, path, hosts, must_fit=bool(prediction.fits))
     launch = launch_files(target, case, assignment, only_nccl=to == NCCL, budget=fresh.budget, other_releases=others)
     folder = folder or Path(f"{path.stem}-{to}")
     if to == "pytorch":  # its training script applies the plan itself
