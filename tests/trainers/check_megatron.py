@@ -1,11 +1,12 @@
-"""Exports against megatron-core: its config class, batch calculator, process groups and layer placement.
+"""Exports against Megatron: its parser, config class, batch calculator, process groups and layer placement.
 
-The wheel has no argument parser, so a flag reaches the config field of the same name, as it does in Megatron-LM.
+The wheel of 0.16 has no parser, so there a flag reaches the config field of the same name, as it does in Megatron-LM.
 """
 
 import dataclasses
 import sys
 import warnings
+from importlib.util import find_spec
 from itertools import product
 
 import torch
@@ -14,6 +15,10 @@ from megatron.core import parallel_state
 from megatron.core.num_microbatches_calculator import ConstantNumMicroBatchesCalculator
 from megatron.core.transformer.transformer_block import get_num_layers_to_build
 from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
+
+HAS_PARSER = find_spec("megatron.training") is not None
+if HAS_PARSER:
+    from megatron_running import check_logits, parse
 
 RENAMED = {"num_experts": "num_moe_experts", "encoder_num_layers": "num_layers", "norm_epsilon": "layernorm_epsilon"}
 # These ask for Transformer Engine, or are converted by the parser.
@@ -87,7 +92,12 @@ def check_process_groups(case, flags, config):
 
 def check(case):
     layout, flags = case.layout, flags_of(case.arguments)
-    config = config_of(flags)
+    if HAS_PARSER:
+        arguments, config = parse(case)
+        same((arguments.adam_beta2, arguments.weight_decay, arguments.save_interval), (0.97, 0.05, 77), "the settings")
+        same(arguments.data_parallel_size, layout.dp, "dp")
+    else:
+        config = config_of(flags)
     batches = ConstantNumMicroBatchesCalculator(
         flags["global_batch_size"], flags["micro_batch_size"], layout.dp, False, 1
     )
@@ -104,4 +114,7 @@ def check(case):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    sys.exit(bool(check_all(check)))
+    failed = check_all(check)
+    if HAS_PARSER:
+        failed += check_all(check_logits, "families")
+    sys.exit(bool(failed))

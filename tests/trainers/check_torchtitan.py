@@ -1,43 +1,42 @@
-"""Exports against torchtitan: its parser and meshes, and the model built, split and sharded on the meta device."""
+"""Exports against torchtitan: its parser and meshes, and the model built, split and sharded on the meta device.
+
+Then tiny models take real steps, and each family's logits are compared with those of transformers.
+"""
 
 import logging
 import sys
 import warnings
+from contextlib import nullcontext
 from unittest import mock
 
+import titan_release as titan
 import torch
+import torchtitan.trainer  # noqa: F401  (the ranks are forked, and share this import)
 from checking import check_all, fake_world, planned_groups, same
-from torchtitan.components.quantization import float8
-from torchtitan.config import ConfigManager
-from torchtitan.distributed import ParallelDims, parallel_dims, utils
+from stepping import in_processes
+from titan_running import check_logits, take_steps
 
 SCHEDULES = {"gpipe": "GPipe", "1f1b": "1F1B", "interleaved": "Interleaved1F1B", "zero-bubble": "InterleavedZeroBubble"}
 
 
-def check_meshes(case, dims, rank):
-    axes = {"tp": "tp", "cp": "cp", "pp": "pp", "dp": "batch", "copies": "dp_replicate", "shards": "fsdp", "ep": "ep"}
-    for name, axis in axes.items():
-        mesh = dims.get_optional_mesh(axis)
+def check_meshes(case, meshes, rank):
+    for name, axis in titan.AXES.items():
+        mesh = meshes.get_optional_mesh(axis)
         same([rank] if mesh is None else mesh.mesh.tolist(), planned_groups(case.layout, rank)[name], name)
 
 
-def check_model(case, config, dims, rank):
-    spec, layout = config.model_spec, case.layout
-    spec.model.update_from_config(config=config)
+def check_model(case, config, meshes, rank):
+    layout = case.layout
     with torch.device("meta"):
-        model = spec.model.build()
-    model.verify_module_protocol()
+        model = titan.build_model(config, meshes)
     own = [weight for name, weight in model.named_parameters() if "lora_" not in name and "mtp" not in name]
     same(sum(weight.numel() for weight in own), case.parameters, "parameters")
     trained = {"lora_" in name for name, weight in model.named_parameters() if weight.requires_grad}
     same(trained, {case.job.adapter == "lora"}, "whether just adapters are trained")
-    keys = {"parallel_dims": dims, "training": config.training, "parallelism": config.parallelism}
-    keys |= {"compile_config": config.compile, "ac_config": config.activation_checkpoint, "dump_folder": ""}
+    parallel = titan.parallelize(model, config, meshes)
     if layout.pp == 1:
-        spec.parallelize_fn(model, **keys)
         return
-    keys |= {"device": torch.device("cpu"), "model_config": spec.model, "parallelize_fn": spec.parallelize_fn}
-    schedule, parts, *_ = spec.pipelining_fn(model, loss_fn=None, **keys)
+    schedule, parts = parallel
     stage = planned_groups(layout, rank)["pp"].index(rank)
     starts = [sum(case.blocks[:chunk]) for chunk in range(len(case.blocks) + 1)]
     planned = [list(range(starts[chunk], starts[chunk + 1])) for chunk in range(stage, len(case.blocks), layout.pp)]
@@ -47,21 +46,20 @@ def check_model(case, config, dims, rank):
 
 
 def check(case):
-    assert case.arguments[:2] == ["-m", "torchtitan.train"]
-    config = ConfigManager().parse_args(case.arguments[2:])
-    training, layout = config.training, case.layout
-    same(training.global_batch_size % (training.local_batch_size * layout.dp), 0, "the batch's remainder")
+    config = titan.load_config(case)
+    same(titan.global_batch_of(config), case.job.global_batch, "the global batch")
     with fake_world(case) as rank:
-        dims = ParallelDims.from_config(config.parallelism, case.devices)
-        dims.build_mesh()
-        utils.set_spmd_backend(config.parallelism.spmd_backend)
-        check_meshes(case, dims, rank)
-        check_model(case, config, dims, rank)
+        meshes = titan.build_meshes(config, case.devices)
+        check_meshes(case, meshes, rank)
+        check_model(case, config, meshes, rank)
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
+    failed = check_all(take_steps, "steps") + check_all(check_logits, "families")
     sys.modules["deep_ep"] = mock.MagicMock()  # it needs CUDA, and a model that takes no step only imports it
-    with mock.patch.object(parallel_dims, "device_type", "cpu"), mock.patch.object(float8, "has_cuda_capability"):
-        sys.exit(bool(check_all(check)))
+    has_fp8 = mock.patch("torchtitan.components.quantization.float8.has_cuda_capability")
+    with mock.patch.object(titan.meshes, "device_type", "cpu"), has_fp8 if titan.IS_0_3 else nullcontext():
+        # Each in a process of its own: DTensor's caches outlive a process group.
+        sys.exit(bool(failed + check_all(lambda case: in_processes(case, [(check, case)]))))

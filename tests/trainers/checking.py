@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -69,6 +70,18 @@ def planned_groups(layout, rank):
         "ep": line(2, -1, layout.ep, layout.etp),
         "etp": line(3, -1, layout.ep, layout.etp),
     }
+
+
+def reference_model(case):
+    """The config's model as transformers builds it, with weights large enough for each part to show in the logits."""
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(**case.model)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    for name, weight in model.state_dict().items():
+        weight.normal_(1 if "norm" in name else 0, 0.1)
+    return model
 
 
 def same(found, expected, what):

@@ -1,12 +1,13 @@
 """Seeded layouts that a target accepts, exported and launched against a torchrun that only records its call.
 
-python tests/trainers/seeded.py TARGET COUNT FOLDER
+python tests/trainers/seeded.py TARGET[==RELEASE] COUNT FOLDER
 """
 
 import json
 import os
 import random
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -14,9 +15,13 @@ from dataclasses import asdict, replace
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
 from planner.cluster.hosts import with_hosts
 from planner.cluster.load import load_cluster
+from planner.cost.pricing import Pricing
+from planner.cost.software import software_named
+from planner.cost.step import price
 from planner.model.config import model_from_config
 from planner.model.load import load_model
 from planner.plan.job import Job
@@ -28,6 +33,7 @@ from planner.targets.launch.build import launch_files
 from planner.targets.registry import TARGETS, assignment_objections, objections
 from planner.targets.target import Case
 
+TINY = SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("tiny.py"))))
 EXAMPLES = Path(__file__).parents[2] / "examples" / "trainers"
 MODELS = (
     "llama-3.1-8b", "qwen3-30b-a3b", "gpt2", "deepseek-v3", "llama-3.2-1b", "mixtral-8x7b", "qwen3-8b", "gpt-oss-20b",
@@ -48,34 +54,6 @@ RECORDER = """#!/usr/bin/env bash
 printf '%s\\0' "$@" >"$RECORD.arguments"
 env -0 >"$RECORD.environment"
 """
-TINY = {"vocab_size": 128, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 4}
-TINY |= {"model_type": "llama", "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 64}
-TINY_EXPERTS = TINY | {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
-# Jobs that take real steps on CPU ranks: config, job keys, layout keys.
-STEPS = {
-    "deepspeed": {
-        "zero0": (TINY, {}, {"dp": 2, "overlap_grads": False}),
-        "zero1": (TINY, {"precision": "fp32"}, {"dp": 2, "zero": 1, "bucket_mib": 0.01}),
-        "zero2-lora": (TINY, {"adapter": "lora"}, {"dp": 2, "zero": 2, "recompute": "full"}),
-        "zero2-muon": (TINY, {"optimizer": "muon"}, {"dp": 2, "zero": 2}),
-        "zero3": (TINY, {}, {"dp": 2, "zero": 3, "recompute": "full"}),
-        "zero3-frozen-sgd": (TINY, {"frozen_layers": 2, "optimizer": "sgd"}, {"dp": 2, "zero": 3}),
-        "tp": (TINY, {}, {"dp": 2, "tp": 2, "zero": 1}),
-        "tp-zero2": (TINY, {}, {"dp": 2, "tp": 2, "zero": 2}),
-        "zero0-fp32": (TINY, {"precision": "fp32"}, {"dp": 2, "overlap_grads": False}),
-        "cp": (TINY, {}, {"cp": 2, "cp_kind": "all-to-all", "zero": 2}),
-        "ep": (TINY_EXPERTS, {}, {"dp": 2, "ep": 2, "zero": 2}),
-        "pp": (TINY, {}, {"dp": 2, "pp": 2, "zero": 1, "split": "3/1", "recompute": "full", "overlap_grads": False}),
-    },
-    "accelerate": {
-        "ddp": (TINY, {}, {"dp": 2, "recompute": "full", "bucket_mib": 1}),
-        "ddp-fp16-hook": (TINY, {}, {"dp": 2, "compression": "fp16"}),
-        "ddp-powersgd": (TINY, {}, {"dp": 2, "compression": "powersgd"}),
-        "ddp-lora": (TINY, {"adapter": "lora"}, {"dp": 2}),
-        "ddp-frozen-adafactor": (TINY, {"frozen_layers": 2, "optimizer": "adafactor"}, {"dp": 2}),
-        "tp": (TINY, {}, {"tp": 2, "recompute": "full"}),
-    },
-}
 
 
 @cache
@@ -123,14 +101,15 @@ def draw_layout(rng, target, model):
     )
 
 
-def seeded_cases(name, count):
+def seeded_cases(name, count, release=None):
     """Each accepted model in turn, with a drawn job and layout."""
     target, rng, found, turn = TARGETS[name], random.Random(name), 0, 0
     while found < count:
         model, turn = shortened(MODELS[turn % len(MODELS)], rng.choice((8, 10))), turn + 1
-        keys = {"precision": "bf16", "seq_len": model.default_seq_len} | rng.choice(JOBS)
+        plain = {"precision": "bf16", "seq_len": model.default_seq_len, "trainer_version": release}
+        keys = plain | rng.choice(JOBS)
         if any(target.job_objections(model, cluster_of("dgx-h100", 8), Job(**keys))):
-            keys = {"precision": "bf16", "seq_len": model.default_seq_len}
+            keys = plain
         if any(target.job_objections(model, cluster_of("dgx-h100", 8), Job(**keys))):
             continue
         for _ in range(2000):
@@ -175,7 +154,14 @@ def launch(folder, *arguments, script="launch.sh", **variables):
     return done
 
 
-def prepare(name, case, assignment, folder, settings):
+def priced_traffic(name, case, assignment):
+    """The first stage's collectives in one step: the operation, its ranks, its calls and the bytes of each."""
+    software = software_named(TARGETS[name].software_for(case.job))
+    step = price(Pricing(case.model, case.cluster, case.job, software), assignment)
+    return [(call.op, call.group.ranks, call.times, call.size_bytes) for call in step.calls(step.stages[0])]
+
+
+def prepare(name, case, assignment, folder, settings, **more):
     """An export, with case.json: what the plan says, and what the launcher really passed."""
     write_export(name, case, assignment, folder)
     fill_settings(folder, SETTINGS | settings)
@@ -191,25 +177,44 @@ def prepare(name, case, assignment, folder, settings):
         "launcher": done.arguments[:10],
         "arguments": done.arguments[10:],
         "environment": done.environment,
+        "differences": launch_files(TARGETS[name], case, assignment).differences,
+        **more,
     }
     (folder / "case.json").write_text(json.dumps(record, indent=1))
 
 
-def main(name, count, root):
-    for number, (case, assignment) in enumerate(seeded_cases(name, count)):
+def tiny_case(name, release, config, job_keys, keys):
+    model = model_from_config(config, "tiny", "tiny")
+    shard_size = keys.get("dp", 1) * keys.get("cp", 1) if keys.get("zero") else 1
+    layout = Layout(**{"micro_batch": 2, "shard_size": shard_size} | keys)
+    job = Job(**{"seq_len": 16, "global_batch": 8, "precision": "bf16", "trainer_version": release} | job_keys)
+    case = Case(model, cluster_of("dgx-h100", layout.devices), job, layout)
+    assert not objections(TARGETS[name], case), objections(TARGETS[name], case)
+    return case, implied_assignment(model, layout)
+
+
+def main(name, release, count, root):
+    for number, (case, assignment) in enumerate(seeded_cases(name, count, release)):
         prepare(name, case, assignment, root / "seeded" / f"{number:03}-{case.model.name}", {})
-    for title, (config, job_keys, keys) in STEPS.get(name, {}).items():
-        model, folder = model_from_config(config, "tiny", "tiny"), root / "steps" / title
-        layout = Layout(
-            micro_batch=2, shard_size=keys.get("dp", 1) * keys.get("cp", 1) if "zero" in keys else 1, **keys
-        )
-        job = Job(**{"seq_len": 16, "global_batch": 8, "precision": "bf16"} | job_keys)
-        case = Case(model, cluster_of("dgx-h100", layout.devices), job, layout)
-        assert not objections(TARGETS[name], case), title
-        script = EXAMPLES / ("train_pipeline.py" if layout.pp > 1 else "train.py")
-        paths = {"TRAIN_SCRIPT": script, "MODEL": folder / "model", "OUTPUT_DIR": folder / "output"}
-        prepare(name, case, implied_assignment(model, layout), folder, {key: str(path) for key, path in paths.items()})
+    for title, keys in TINY.STEPS.get(name, {}).items():
+        case, assignment = tiny_case(name, release, *keys)
+        folder = root / "steps" / title
+        script = EXAMPLES / ("train_pipeline.py" if case.layout.pp > 1 else "train.py")
+        paths = {"TRAIN_SCRIPT": script, "OUTPUT_DIR": folder / "output", "DATA_PATH": folder / "data"}
+        paths |= dict.fromkeys(("MODEL", "HF_ASSETS"), folder / "model")
+        settings = {key: str(path) for key, path in paths.items()} | {"DATASET": "c4_test", "LOAD_WEIGHTS": "yes"}
+        traffic = priced_traffic(name, case, assignment) if title in TINY.COUNTED[name] else None
+        prepare(name, case, assignment, folder, settings, traffic=traffic)
+    for title, config in TINY.FAMILIES.items() if name in ("megatron", "torchtitan") else ():
+        job_keys = {"seq_len": 256, "attention": "flash2" if name == "torchtitan" else None}
+        job = Job(precision="bf16", trainer_version=release, **job_keys)
+        if not any(
+            TARGETS[name].job_objections(model_from_config(config, "tiny", title), cluster_of("dgx-h100", 1), job)
+        ):
+            keys = {"loss": "plain", "zero": 0}
+            prepare(name, *tiny_case(name, release, config, job_keys, keys), root / "families" / title, {})
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), Path(sys.argv[3]).resolve())
+    trainer, _, version = sys.argv[1].partition("==")
+    main(trainer, version or None, int(sys.argv[2]), Path(sys.argv[3]).resolve())

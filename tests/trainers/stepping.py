@@ -6,12 +6,15 @@ import os
 import runpy
 import socket
 import sys
+from unittest import mock
 
 import torch
 import transformers
+import traffic
 from checking import same
 
 TOLERANCE = {"fp32": 1e-4, "bf16": 0.02}  # of a loss near 5
+ADAMW = {"betas": (0.8, 0.97), "weight_decay": 0.05}  # as seeded.py fills in settings.sh
 TIMEOUT_S = 120
 
 
@@ -23,7 +26,7 @@ def make_model(case):
     model.save_pretrained(os.environ["MODEL"])
     shape = (case.job.global_batch, case.job.seq_len)
     tokens = torch.randint(config.vocab_size, shape, generator=torch.Generator().manual_seed(0))
-    optimizer = torch.optim.AdamW(model.parameters(), lr=float(os.environ["LEARNING_RATE"]), weight_decay=0)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=float(os.environ["LEARNING_RATE"]), **ADAMW)
     if (case.folder / "ds_config.json").exists() and not case.layout.zero and case.job.precision == "bf16":
         # DeepSpeed's wrapper for 16-bit weights without ZeRO makes its state by a step on zero gradients.
         for weight in model.parameters():
@@ -35,13 +38,42 @@ def make_model(case):
     (case.folder / "reference.json").write_text(json.dumps([first.item(), model(tokens, labels=tokens).loss.item()]))
 
 
-def run_rank(case, rank, port):
+def become_rank(case, rank, port):
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": case.devices, "LOCAL_WORLD_SIZE": case.devices}
     os.environ.update({name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
     log = os.open(case.folder / f"rank{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
     for stream in (sys.stdout, sys.stderr):
         os.dup2(log, stream.fileno())
-    script = runpy.run_path(case.arguments[0], run_name="__main__")
+
+
+def save_traffic(case, counted):
+    (case.folder / "traffic.json").write_text(json.dumps({"calls": counted.calls, "bytes": counted.bytes}))
+
+
+def check_traffic(case):
+    if case.traffic is not None:
+        traffic.compare(case.traffic, json.loads((case.folder / "traffic.json").read_text()))
+
+
+class SecondStep(transformers.TrainerCallback):
+    """Counts its collectives. The first step's include those that set training up."""
+
+    counted = traffic.Traffic()
+
+    def on_step_begin(self, args, state, control, **_):
+        if state.global_step == 1:
+            self.counted.__enter__()
+
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == 2:
+            self.counted.__exit__(None, None, None)
+
+
+def run_rank(case, rank, port):
+    become_rank(case, rank, port)
+    callbacks = [*transformers.trainer.DEFAULT_CALLBACKS, *([SecondStep] if case.traffic is not None else [])]
+    with mock.patch.object(transformers.trainer, "DEFAULT_CALLBACKS", callbacks):
+        script = runpy.run_path(case.arguments[0], run_name="__main__")
     if case.layout.pp > 1:
         module = script["engine"].module
         blocks = sum(type(layer).__name__ == "Block" for layer in module.forward_funcs)
@@ -52,6 +84,9 @@ def run_rank(case, rank, port):
         trainer = script["trainer"]
         same(trainer.get_total_train_batch_size(trainer.args), case.job.global_batch, "the global batch")
         same(trainer.state.epoch, 1, "passes over three global batches")
+        arguments = trainer.args
+        same((arguments.adam_beta1, arguments.adam_beta2), ADAMW["betas"], "the betas")
+        same((arguments.weight_decay, arguments.save_steps), (0.05, 77), "the weight decay and the checkpoints")
         trained = [name for name, weight in trainer.model.named_parameters() if weight.requires_grad]
         same({"lora_" in name for name in trained}, {case.job.adapter == "lora"}, "whether just adapters are trained")
         first = min(int(name.partition("layers.")[2].partition(".")[0]) for name in trained if "layers." in name)
@@ -62,6 +97,7 @@ def run_rank(case, rank, port):
         losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     if rank == 0:
         (case.folder / "losses.json").write_text(json.dumps(losses))
+        save_traffic(case, SecondStep.counted)
 
 
 def in_processes(case, calls):
@@ -98,3 +134,4 @@ def take_steps(case):
         whole = (case.job.optimizer, case.job.adapter, case.job.frozen_layers) == ("adamw", "none", 0)
         for step in range(2 if whole else 1):
             assert abs(losses[step] - reference[step]) < TOLERANCE[case.job.precision], f"one process has {reference}"
+    check_traffic(case)

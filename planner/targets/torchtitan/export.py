@@ -50,7 +50,7 @@ def export(case: Case, assignment: Assignment) -> Export:
         attention=_attention_backend(case, shape),
         micro_batches=layout.micro_batches(job.global_batch),
         loss_chunks=LOSS_CHUNKS,
-        reshard="never" if layout.zero < 3 else "default" if layout.pp > 1 else "always",
+        reshard="never" if layout.zero < 3 else "default",
         schedule=SCHEDULES[layout.schedule],
         bounds=list(accumulate(assignment.blocks, initial=0)),
     )

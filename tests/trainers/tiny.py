@@ -1,0 +1,77 @@
+"""Models and jobs that are small enough for a trainer to run on a CPU."""
+
+TINY = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 4}
+TINY |= {"model_type": "llama", "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 64}
+TINY_EXPERTS = TINY | {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
+FLEX = {"attention": "flash2"}  # under torchtitan, the kernel that has a stand-in on a CPU
+# A model of each family, with every architectural key away from the trainers' defaults.
+BASE = TINY | {"num_hidden_layers": 2, "max_position_embeddings": 512, "rope_theta": 5000.0, "rms_norm_eps": 1e-3}
+LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
+QWEN3 = BASE | {"model_type": "qwen3", "head_dim": 32}
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "router_aux_loss_coef": 0.02}
+LATENT = BASE | {
+    "num_key_value_heads": 4, "q_lora_rank": 24, "kv_lora_rank": 16, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8,
+    "v_head_dim": 16, "n_routed_experts": 8, "n_shared_experts": 2, "num_experts_per_tok": 4, "n_group": 4,
+    "topk_group": 2, "moe_intermediate_size": 32, "first_k_dense_replace": 1, "routed_scaling_factor": 1.5,
+    "rope_scaling": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7},
+}  # fmt: skip
+FAMILIES = {
+    "llama3": BASE | {"rope_theta": 5e5, "rope_scaling": LLAMA3 | {"original_max_position_embeddings": 8192}},
+    "llama-linear": BASE | {"rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+    "llama-tied": BASE | {"tie_word_embeddings": True},
+    "mistral": BASE | {"model_type": "mistral", "sliding_window": 8},
+    "mixtral": BASE | {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2},
+    "phi3": BASE | {"model_type": "phi3", "partial_rotary_factor": 0.5, "pad_token_id": 0},
+    "qwen2": BASE | {"model_type": "qwen2"},
+    "qwen2-moe": BASE | EXPERTS | {"model_type": "qwen2_moe", "shared_expert_intermediate_size": 48},
+    "qwen3": QWEN3,
+    "qwen3-yarn": QWEN3 | {"rope_scaling": YARN | {"beta_fast": 16.0}},
+    "qwen3-moe": QWEN3 | EXPERTS | {"model_type": "qwen3_moe", "norm_topk_prob": False},
+    "deepseek-v2": LATENT | {"model_type": "deepseek_v2", "topk_method": "greedy", "q_lora_rank": None},
+    "deepseek-v2-groups": LATENT | {"model_type": "deepseek_v2", "topk_method": "group_limited_greedy"},
+    "deepseek-v3": LATENT | {"model_type": "deepseek_v3"},
+    "gpt-oss": BASE | {
+        "model_type": "gpt_oss", "num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64,
+        "num_local_experts": 4, "num_experts_per_tok": 2, "max_position_embeddings": 131072,
+    },
+}  # fmt: skip
+# Jobs that take real steps on CPU ranks: config, job keys, layout keys.
+STEPS = {
+    "deepspeed": {
+        "zero0": (TINY, {}, {"dp": 2, "overlap_grads": False}),
+        "zero1": (TINY, {"precision": "fp32"}, {"dp": 2, "zero": 1, "bucket_mib": 0.01}),
+        "zero2-lora": (TINY, {"adapter": "lora"}, {"dp": 2, "zero": 2, "recompute": "full"}),
+        "zero2-muon": (TINY, {"optimizer": "muon"}, {"dp": 2, "zero": 2}),
+        "zero3": (TINY, {}, {"dp": 2, "zero": 3, "recompute": "full"}),
+        "zero3-frozen-sgd": (TINY, {"frozen_layers": 2, "optimizer": "sgd"}, {"dp": 2, "zero": 3}),
+        "tp": (TINY, {}, {"dp": 2, "tp": 2, "zero": 1}),
+        "tp-zero2": (TINY, {}, {"dp": 2, "tp": 2, "zero": 2}),
+        "zero0-fp32": (TINY, {"precision": "fp32"}, {"dp": 2, "overlap_grads": False}),
+        "cp": (TINY, {}, {"cp": 2, "cp_kind": "all-to-all", "zero": 2}),
+        "ep": (TINY_EXPERTS, {}, {"dp": 2, "ep": 2, "zero": 2}),
+        "pp": (TINY, {}, {"dp": 2, "pp": 2, "zero": 1, "split": "3/1", "recompute": "full", "overlap_grads": False}),
+    },
+    "torchtitan": {
+        "zero0": (TINY, FLEX, {"dp": 2}),
+        "zero2": (TINY, FLEX, {"dp": 2, "zero": 2, "recompute": "selective", "loss": "chunked"}),
+        "zero3": (TINY, FLEX, {"dp": 2, "zero": 3, "recompute": "full"}),
+        "tp": (TINY, FLEX, {"tp": 2, "sequence_parallel": True}),
+        "cp": (TINY, FLEX | {"seq_len": 256}, {"cp": 2, "zero": 3}),
+        "pp": (TINY, FLEX, {"pp": 2, "split": "3/1"}),
+    },
+    "accelerate": {
+        "ddp": (TINY, {}, {"dp": 2, "recompute": "full", "bucket_mib": 1}),
+        "ddp-fp16-hook": (TINY, {}, {"dp": 2, "compression": "fp16"}),
+        "ddp-powersgd": (TINY, {}, {"dp": 2, "compression": "powersgd"}),
+        "ddp-lora": (TINY, {"adapter": "lora"}, {"dp": 2}),
+        "ddp-frozen-adafactor": (TINY, {"frozen_layers": 2, "optimizer": "adafactor"}, {"dp": 2}),
+        "tp": (TINY, {}, {"tp": 2, "recompute": "full"}),
+    },
+}
+# Those whose collectives are counted, and held against the plan's.
+COUNTED = {
+    "deepspeed": ("zero0", "zero1", "zero2-muon", "zero3", "zero0-fp32"),
+    "torchtitan": ("zero0", "zero2", "zero3", "tp", "cp"),
+    "accelerate": ("ddp", "ddp-fp16-hook", "ddp-lora"),
+}

@@ -1,0 +1,130 @@
+"""torchtitan on a CPU: a model's logits beside those of transformers, and real steps of its Trainer on gloo.
+
+FlexAttention has no backward pass on a CPU, so plain attention under the same mask stands in for its kernel.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from checking import reference_model, same
+from safetensors.torch import load_file
+from stepping import ADAMW, become_rank, check_traffic, free_port, in_processes, save_traffic
+from titan_release import FlexAttention, load_config, logits_of, optimizers_of, steps_of
+from tokenizers import Tokenizer, models, pre_tokenizers
+from torch.nn.attention.flex_attention import create_mask
+from traffic import Traffic
+
+LOGIT_TOLERANCE = 1e-3  # in fp32, of logits near 1
+
+
+def plain_attention(q, k, v, *, block_mask, scale, **_):
+    k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for each in (k, v))
+    with torch.utils._python_dispatch._disable_current_modes():
+        visible = create_mask(block_mask.mask_mod, q.shape[0], 1, q.shape[2], k.shape[2], device="cpu")
+    scores = (q.float() @ k.float().mT * (scale or q.shape[-1] ** -0.5)).masked_fill(~visible, -torch.inf)
+    return (scores.softmax(-1) @ v.float()).to(q.dtype), SimpleNamespace(lse=scores.logsumexp(-1))
+
+
+def check_logits(case):
+    """They agree with transformers' on the same weights, unless the export says that the model differs."""
+    reference = reference_model(case)
+    reference.save_pretrained(case.folder / "model")
+    tokens = torch.randint(reference.config.vocab_size, (1, case.job.seq_len))
+    config = load_config(case)
+    weights = load_file(case.folder / "model" / "model.safetensors")
+    with (
+        torch.no_grad(),
+        mock.patch.object(FlexAttention, "_compiled_flex_attn", plain_attention),
+        mock.patch.object(torch.Tensor, "bfloat16", lambda tensor: tensor),  # the experts' cast
+    ):
+        error = (logits_of(config, weights, tokens) - reference(tokens).logits).abs().max().item()
+    declared = [each for each in case.differences if "balanced" not in each]  # that one changes only the loss
+    print(f"  {case.folder.name}: logits differ by {error:.1e} {' '.join(declared)}", flush=True)
+    same(error > LOGIT_TOLERANCE, bool(declared), "whether the logits differ")
+
+
+def write_assets(case):
+    """The weights, a tokenizer, and a text of whole sequences."""
+    model = reference_model(case)
+    model.save_pretrained(folder := Path(os.environ["HF_ASSETS"]))
+    words = {"<s>": 1, "</s>": 2} | {f"w{number}": number for number in (0, *range(3, model.config.vocab_size))}
+    tokenizer = Tokenizer(models.WordLevel(words, unk_token="w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>", "eos_token": "</s>"}))
+    tokens = torch.cat([torch.tensor([1]), torch.randint(3, len(words), (case.job.seq_len - 1,)), torch.tensor([2])])
+    (data := Path(os.environ["DATA_PATH"])).mkdir()
+    line = json.dumps({"text": " ".join(f"w{token}" for token in tokens[1:-1].tolist())})
+    (data / "train.json").write_text(f"{line}\n" * 8 * case.job.global_batch)
+    loss = torch.nn.functional.cross_entropy(model(tokens[None, :-1]).logits[0], tokens[1:])
+    (case.folder / "reference.json").write_text(json.dumps(loss.item()))
+
+
+def add_product(total, left, right, dtype, *, beta=1, alpha=1, out):
+    """A matmul of 16-bit factors that adds into a wider tensor, which PyTorch has only on a GPU."""
+    return out.copy_(beta * total + alpha * left.to(dtype) @ right.to(dtype))
+
+
+def pretend_cpu_is_the_device():
+    device = mock.MagicMock()
+    device.get_device_name.return_value = "cpu"
+    device.get_device_properties.return_value.total_memory = 2**34
+    device.memory_stats.return_value = {}
+    device.device_count.return_value = 1
+    for name, module in list(sys.modules.items()):
+        if name.startswith("torchtitan"):
+            module.__dict__.update(
+                {
+                    key: value
+                    for key, value in (("device_type", "cpu"), ("device_module", device))
+                    if key in vars(module)
+                }
+            )
+    sys.modules["torchtitan.tools.utils"].get_local_device = lambda: torch.device("cpu")
+    FlexAttention._compiled_flex_attn = plain_attention
+    torch.library.impl("aten::mm.dtype", "cpu", lambda left, right, dtype: left.to(dtype) @ right.to(dtype))
+    torch.library.impl("aten::addmm.dtype_out", "cpu", add_product)
+
+
+def run_rank(case, rank, port):
+    become_rank(case, rank, port)
+    pretend_cpu_is_the_device()
+    torch.distributed.init_process_group("gloo")
+    config = load_config(case)
+    config.metrics.log_freq = 1
+    trainer = config.build()
+    for module in (module for part in getattr(trainer, "engine", trainer).model_parts for module in part.modules()):
+        if isinstance(module, torch.distributed.fsdp.FSDPModule):
+            module.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum
+    trainer.metrics_processor.log = log = mock.Mock()
+    group = optimizers_of(trainer).optimizers[0].param_groups[0]
+    same({key: group[key] for key in ADAMW}, ADAMW, "AdamW's settings")
+    take_step = steps_of(trainer)
+    take_step()
+    with Traffic() as counted:
+        take_step()
+    take_step()
+    if rank == 0:
+        save_traffic(case, counted)
+    if rank == case.devices - 1:  # on the last stage
+        (case.folder / "losses.json").write_text(json.dumps([float(call.args[1]) for call in log.call_args_list]))
+    torch.distributed.barrier()
+    os._exit(0)  # the data loader's threads would keep the process
+
+
+def take_steps(case):
+    """From the weights in HF_ASSETS, so the first loss must be that of transformers."""
+    os.environ["HF_HOME"] = str(case.folder / "cache")
+    port = free_port()
+    in_processes(case, [(write_assets, case)])
+    in_processes(case, [(run_rank, case, rank, port) for rank in range(case.devices)])
+    losses, reference = (json.loads((case.folder / name).read_text()) for name in ("losses.json", "reference.json"))
+    print(f"  {case.folder.name}: losses {[round(loss, 3) for loss in losses]}, from {reference:.3f}", flush=True)
+    assert abs(losses[0] - reference) < 0.03 and losses[2] < losses[0]
+    check_traffic(case)
