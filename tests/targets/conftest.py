@@ -23,3 +23,16 @@ def save(cli, tmp_path, monkeypatch):
         return done.json
 
     return run
+
+
+@pytest.fixture
+def exported(cli, seeded):
+    """Export plan.json, and fill in the settings."""
+
+    def run(*flags, folder="out", **settings):
+        done = cli("export", "plan.json", "-o", folder, *flags)
+        assert done.status == 0, done.err
+        seeded.fill_settings(Path(folder), seeded.SETTINGS | settings)
+        return Path(folder).resolve()
+
+    return run

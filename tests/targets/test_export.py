@@ -15,19 +15,6 @@ def edit(change):
     Path("plan.json").write_text(json.dumps(plan))
 
 
-@pytest.fixture
-def exported(cli, seeded):
-    """Export plan.json, and fill in the settings."""
-
-    def run(*flags, folder="out", **settings):
-        done = cli("export", "plan.json", "-o", folder, *flags)
-        assert done.status == 0, done.err
-        seeded.fill_settings(Path(folder), seeded.SETTINGS | settings)
-        return Path(folder).resolve()
-
-    return run
-
-
 def after(words, flag):
     return words[words.index(flag) + 1]
 

@@ -15,6 +15,7 @@ from checking import fake_world, reference_model, same
 from megatron.core import parallel_state, tensor_parallel, utils
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.transformer import multi_latent_attention
 from megatron.training import arguments as parser
 from megatron.training.argument_utils import core_transformer_config_from_args, gpt_config_from_args
 from packaging.version import Version
@@ -152,6 +153,10 @@ class OnCpu(torch.overrides.TorchFunctionMode):
 
 def check_logits(case):
     """They agree with transformers' on the same weights, unless the export says that the model differs."""
+    if case.model.get("q_lora_rank", 0) is None:  # only Transformer Engine's layers build it
+        same(any("norm before the queries" in each for each in case.differences), True, "the declared difference")
+        return
+    multi_latent_attention.QuantizedTensor = ()  # a class of Transformer Engine, of which no tensor is an instance
     reference = reference_model(case)
     reference.save_pretrained(case.folder / "model")
     tokens = torch.randint(reference.config.vocab_size, (1, case.job.seq_len))

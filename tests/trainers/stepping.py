@@ -9,8 +9,8 @@ import sys
 from unittest import mock
 
 import torch
-import transformers
 import traffic
+import transformers
 from checking import same
 
 TOLERANCE = {"fp32": 1e-4, "bf16": 0.02}  # of a loss near 5

@@ -28,7 +28,8 @@ FAMILIES = {
     "qwen3": QWEN3,
     "qwen3-yarn": QWEN3 | {"rope_scaling": YARN | {"beta_fast": 16.0}},
     "qwen3-moe": QWEN3 | EXPERTS | {"model_type": "qwen3_moe", "norm_topk_prob": False},
-    "deepseek-v2": LATENT | {"model_type": "deepseek_v2", "topk_method": "greedy", "q_lora_rank": None},
+    "deepseek-v2": LATENT | {"model_type": "deepseek_v2", "topk_method": "greedy"},
+    "deepseek-v2-lite": LATENT | {"model_type": "deepseek_v2", "topk_method": "greedy", "q_lora_rank": None},
     "deepseek-v2-groups": LATENT | {"model_type": "deepseek_v2", "topk_method": "group_limited_greedy"},
     "deepseek-v3": LATENT | {"model_type": "deepseek_v3"},
     "gpt-oss": BASE | {

@@ -13,6 +13,7 @@ from planner.targets.rope import RopeScaling, left_out, rope_scaling_of
 
 Flag = tuple[object, ...]  # a flag and its values
 VOCABULARY_MULTIPLE = 128
+LATENT_EPSILON = 1e-6  # of the norms inside latent attention, whatever the config says of the others
 # What Megatron takes where it has no flag, by the names of RopeScaling.
 FIXED_LLAMA3 = {"low_freq_factor": 1, "high_freq_factor": 4, "original_positions": 8192}
 FIXED_LATENT_YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
@@ -61,6 +62,8 @@ def model_flags(model: Model, shape: Architecture, seq_len: int, tp: int, releas
     if shape.family == "bert" and shape.head != "pretraining":
         yield ("--bert-no-binary-head",)
     yield from _attention_flags(shape, seq_len)
+    if shape.latent and shape.norm_eps != LATENT_EPSILON and release.has_latent_epsilon:
+        yield "--attention-latent-norm-epsilon", LATENT_EPSILON
     yield from _position_flags(shape, _exported_scaling(model, shape, release), release)
     if shape.experts:
         yield from _expert_flags(model, shape.experts)
@@ -167,6 +170,10 @@ def model_differences(model: Model, shape: Architecture, release: MegatronReleas
                 yield f"Its rope scaling has {name}={value}, and not {getattr(scaling, name)}."
     elif stated := rope_scaling_of(model):
         yield left_out(stated)
+    if shape.latent and shape.norm_eps != LATENT_EPSILON and not release.has_latent_epsilon:
+        yield f"The norms inside its attention have an epsilon of {shape.norm_eps}, and not {LATENT_EPSILON}."
+    if shape.latent and not shape.latent.q_rank and release.norms_whole_queries:
+        yield f"Megatron {release.version} puts one more norm before the queries' projection, which 0.16.1 does not."
     if shape.experts:
         routing = routing_of(model)
         yield from group_differences(routing, shape.experts.top_k // routing.top_groups)

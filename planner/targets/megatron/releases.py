@@ -12,6 +12,8 @@ from planner.targets.target import Release, release_for
 class MegatronRelease(Release):
     container: str  # one that has its GPU libraries
     scales_rope_as_told: bool  # by --rope-scaling-factor, and with yarn's own flags for any attention
+    has_latent_epsilon: bool  # latent attention's norms may have another epsilon than the rest
+    norms_whole_queries: bool  # latent attention without a low rank for its queries gets a norm on them
     muon_overlaps: bool  # the gradient reduction
     # From this version Transformer Engine pads latent attention's values for FlashAttention-2. Empty if the release
     # takes no version as late as that.
@@ -23,6 +25,8 @@ RELEASES = (
         "0.21.0",
         container="a current NGC PyTorch container",
         scales_rope_as_told=True,
+        has_latent_epsilon=True,
+        norms_whole_queries=True,
         muon_overlaps=True,
         engine_for_latent_flash="2.17",
     ),
@@ -30,6 +34,8 @@ RELEASES = (
         "0.16.1",
         container="NGC's PyTorch container 25.11",
         scales_rope_as_told=False,
+        has_latent_epsilon=False,
+        norms_whole_queries=False,
         muon_overlaps=False,
         engine_for_latent_flash="",
     ),

@@ -20,6 +20,7 @@ HARMLESS = (
     """)
     # The model's constants and its first weights
     | names("""
+        attention_latent_norm_epsilon
         activation_func_clamp_value add_position_embedding apply_layernorm_1p apply_query_key_layer_scaling
         attention_softmax_in_fp32 beta_fast beta_slow data_parallel_random_init embedding_init_method_std
         glu_linear_offset init_method_std init_method_xavier_uniform init_model_with_meta_device
