@@ -7,7 +7,7 @@ from math import exp, hypot, sqrt
 
 from planner.cost.step import Step
 
-STEADY_CAUSES = ("compute", "recompute", "bubble", "optimizer", "stragglers")
+STEADY_CAUSES = ("compute", "recompute", "bubble", "imbalance", "optimizer", "stragglers")
 # The extent of the measured runs in docs/accuracy.md.
 VALIDATED_ARCHITECTURES = ("volta", "turing", "ampere", "hopper", "blackwell", "cdna2")
 VALIDATED_DEVICES = 3072
@@ -35,7 +35,7 @@ def caveats(step: Step) -> Iterator[str]:
         "QLoRA": job.adapter == "qlora",
         f"the {job.optimizer} optimizer": job.optimizer in ("muon", "adafactor"),
         "offload": layout.offload != "none",
-        "the zero-bubble schedule": layout.schedule == "zero-bubble",
+        f"the {layout.schedule} schedule": step.pipeline.schedule.splits_backward,
         "overlapped or DeepEP expert traffic": layout.overlap_experts or layout.dispatcher == "deepep",
         "in-network reduction": layout.in_network != "none",
         "lossy or stale gradient exchange": (layout.compression, layout.sync) != ("none", "synchronous"),

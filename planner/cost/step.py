@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cache, cached_property
+from statistics import fmean
 
 from planner.cost.layer.layer_cost import layer_cost
 from planner.cost.layer.layer_types import LayerType
@@ -73,10 +74,15 @@ class Step:
         return max(self.stages, key=lambda stage: stage.micro_batch_s)
 
     def causes_s(self) -> dict[str, float]:
-        """The step as its slowest stage spends it. The parts sum to `time_s`."""
+        """The step as the mean stage spends it. The parts sum to `time_s`.
+
+        "imbalance" is what the slowest stage takes beyond the mean, and "bubble" what even that stage idles.
+        """
         micro_batches = self.pipeline.micro_batches
         phases_s = dict(self.phases_s)
-        causes_s = {cause: micro_batches * time_s for cause, time_s in self.slowest.causes_s().items()}
+        stages_s = [stage.causes_s() for stage in self.stages]
+        causes_s = {cause: micro_batches * fmean(each[cause] for each in stages_s) for cause in stages_s[0]}
+        causes_s["imbalance"] = micro_batches * self.slowest.micro_batch_s - sum(causes_s.values())
         causes_s["bubble"] = max(0, phases_s.pop("passes") - micro_batches * self.slowest.micro_batch_s)
         for cause, time_s in phases_s.items():
             causes_s[cause] = causes_s.get(cause, 0) + time_s

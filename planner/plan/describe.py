@@ -9,6 +9,7 @@ CAUSE_NAMES = {
     "compute": "compute",
     "recompute": "recomputation",
     "bubble": "pipeline bubble",
+    "imbalance": "uneven stages",
     "host": "host",
     "tensor": "tensor traffic",
     "context": "context traffic",

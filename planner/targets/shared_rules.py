@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from planner.cluster.spec import Cluster
 from planner.model.graph import Model
 from planner.plan.job import Job
+from planner.plan.schedules import SCHEDULES
 from planner.targets.target import Case, JobRule, reads
 
 
@@ -150,10 +151,16 @@ def deepep_needs_its_hardware(case: Case) -> str | None:
     return None
 
 
-@reads("dp", "pp", "virtual_stages", "micro_batch")
+@reads("dp", "pp", "virtual_stages", "micro_batch", "schedule")
 def interleaving_takes_whole_groups(case: Case) -> str | None:
     layout = case.layout
-    if layout.virtual_stages > 1 and (count := layout.micro_batches(case.job.global_batch or 0)) % layout.pp:
+    if layout.virtual_stages == 1:
+        return None
+    schedule = SCHEDULES[layout.schedule]
+    count = layout.micro_batches(case.job.global_batch or 0)
+    if count < (least := schedule.least_micro_batches(layout.pp)):
+        return f"{schedule.name} needs {least} micro-batches, and a step has {count}. Use a smaller micro_batch."
+    if schedule.whole_groups and count % layout.pp:
         return (
             f"Interleaving takes micro-batches in groups of pp={layout.pp}, and a step has {count}. "
             "Change micro_batch or the global batch, or use virtual_stages=1."
@@ -175,8 +182,8 @@ def one_f_one_b_fills_the_pipeline(case: Case) -> str | None:
 @reads("recompute", "schedule")
 def zero_bubble_keeps_activations(case: Case) -> str | None:
     """It splits the backward pass into several, and each would recompute the block and keep what it recomputed."""
-    if case.layout.schedule == "zero-bubble" and (case.layout.recompute != "none" or case.job.compile):
-        return "PyTorch's zero-bubble schedule suits neither recomputed nor compiled blocks. Use schedule=interleaved."
+    if SCHEDULES[case.layout.schedule].splits_backward and (case.layout.recompute != "none" or case.job.compile):
+        return "PyTorch's zero-bubble schedules suit neither recomputed nor compiled blocks. Use schedule=interleaved."
     return None
 
 

@@ -39,6 +39,7 @@ class Schedule(ABC):
     virtual_stages: ClassVar[range] = range(1, 2)  # the numbers of chunks a rank that it takes
     splits_backward: ClassVar[bool] = False  # it puts weight gradients off, to fill the bubble with
     alternates: ClassVar[bool] = True  # backward passes begin before the last forward pass
+    whole_groups: ClassVar[bool] = True  # with several chunks a rank, micro-batches come in multiples of the stages
     only_instead_of: ClassVar[str | None] = None  # a schedule that is as fast and holds less
 
     @abstractmethod
@@ -68,6 +69,10 @@ class Schedule(ABC):
     def period(self, pipeline: Pipeline) -> int:
         """Micro-batches after which the steady state has repeated itself on every rank."""
         return min(pipeline.stages, pipeline.micro_batches)
+
+    def least_micro_batches(self, stages: int) -> int:
+        """The fewest that the schedule can run."""
+        return 1
 
     def playable(self, pipeline: Pipeline) -> int:
         """The fewest micro-batches, no fewer than the pipeline's, for which the order of actions is defined."""

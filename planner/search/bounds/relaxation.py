@@ -5,7 +5,7 @@ Per-layer prices, the overlap laws and the schedule's closed form are the cost m
 can only lower the result. Once the schedule is known, it bounds the surrogate instead, which charges the slowest stage
 and the bubble in full.
 
-The three shares below are allowances and not proofs: they stand for what uneven stages can gain over even ones.
+The first three shares below are allowances and not proofs: they stand for what uneven stages can gain over even ones.
 `tests/search` holds the result against the price, and nothing that is printed rests on it.
 """
 
@@ -25,6 +25,7 @@ from planner.search.bounds.tables import PassTable, PassTotals, ShardTable, Shar
 BUBBLE_KEPT = 0.85  # of the even pipeline's bubble: uneven stages can hide the rest
 MEAN_END = 0.6  # of the bubble has passed when the mean rank ends: all of the fill, and up to half of the drain
 UNEVEN = 0.85  # of what the mean chunk holds or sends, the least that is counted for a chunk that may be smaller
+DEFERRABLE_SHARES = (0, 2 / 9, 1 / 3)  # the ends of the range, and where a closed form bends
 
 
 class Flow(NamedTuple):
@@ -39,9 +40,14 @@ class Flow(NamedTuple):
 
 @lru_cache(maxsize=2**14)
 def flow_of(pipeline: Pipeline) -> Flow:
-    weights = pipeline.step_weights()
+    def bubble(deferrable_share: float) -> float:
+        """In the time that stalls: a schedule that splits the backward pass is counted less twice the share."""
+        weights = pipeline.step_weights(deferrable_share)
+        idle = (weights.slowest - pipeline.micro_batches) / pipeline.stages + weights.fill
+        return idle / (1 - 2 * deferrable_share)
+
     return Flow(
-        bubble=BUBBLE_KEPT * ((weights.slowest - pipeline.micro_batches) / pipeline.stages + weights.fill),
+        bubble=BUBBLE_KEPT * min(map(bubble, DEFERRABLE_SHARES if pipeline.schedule.splits_backward else [0])),
         stalls=not pipeline.schedule.splits_backward,
         in_flight=pipeline.most_in_flight(pipeline.stages - 1) / pipeline.virtual_stages,
         virtual_stages=pipeline.virtual_stages,

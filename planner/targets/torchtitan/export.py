@@ -19,7 +19,14 @@ from planner.targets.target import Case
 from planner.targets.torchtitan.releases import release_of
 from planner.targets.torchtitan.rules import LOSS_CHUNKS, PACKAGES
 
-SCHEDULES = {"gpipe": "GPipe", "1f1b": "1F1B", "interleaved": "Interleaved1F1B", "zero-bubble": "InterleavedZeroBubble"}
+SCHEDULES = {
+    "gpipe": "GPipe",
+    "1f1b": "1F1B",
+    "interleaved": "Interleaved1F1B",
+    "zero-bubble": "InterleavedZeroBubble",
+    "zero-bubble-v": "ZBVZeroBubble",
+    "dualpipe-v": "DualPipeV",
+}
 DATASET = UserSetting("DATASET", "A data set that torchtitan knows, such as c4")
 DATA_PATH = UserSetting("DATA_PATH", "Where that data set lies, if not on the Hub", required=False)
 LOAD_WEIGHTS = UserSetting(

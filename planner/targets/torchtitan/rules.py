@@ -143,7 +143,7 @@ TORCHTITAN = Target(
         "zero": (3, 2, 0),
         "sequence_parallel": (True, False),
         "recompute": ("none", "selective", "full"),
-        "schedule": ("1f1b", "interleaved", "zero-bubble", "gpipe"),
+        "schedule": ("1f1b", "interleaved", "zero-bubble", "zero-bubble-v", "dualpipe-v", "gpipe"),
         "overlap_tp": (False, True),
         "dispatcher": ("all-to-all", "deepep"),
         "offload": ("none", "parameters"),

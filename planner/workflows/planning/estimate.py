@@ -15,6 +15,7 @@ from planner.plan.keys import refusal
 from planner.plan.layout import Assignment, Layout
 from planner.plan.lossy import lossy_name, usual_period
 from planner.plan.rules import idle_keys, meaning_objections, shape_objections
+from planner.plan.schedules import SCHEDULES
 from planner.plan.split import blocks_of, implied_assignment, split_text
 from planner.plan.store import assignment_of, stage_objections
 from planner.targets.network_rules import network_objections
@@ -118,19 +119,19 @@ def priced(inputs: Inputs, target: Target, assignment: Assignment) -> Step:
 def plain_layout(model: Model, devices: int, keys: Mapping[str, Any]) -> Layout:
     """The keys that follow from the given ones under any trainer."""
     layout = Layout(**keys)
-    schedule, ways = keys.get("schedule"), layout.tp * layout.pp * layout.cp
+    ways = layout.tp * layout.pp * layout.cp
     if "dp" not in keys and devices % ways:
         message = f"tp × pp × cp is {layout.tp} × {layout.pp} × {layout.cp} = {ways}, which does not divide"
         raise PlannerError("illegal_layout", f"{message} the {devices} devices.", f"Make it a divisor of {devices}.")
     dp = keys.get("dp", devices // ways)
-    rounds = 2 if schedule in ("interleaved", "zero-bubble") and layout.pp > 1 else 1
-    rounds = keys.get("virtual_stages", max(rounds, (layout.split.count("/") + 1) // layout.pp))
+    virtual_stages = 2 if 2 in SCHEDULES[layout.schedule].virtual_stages and layout.pp > 1 else 1
+    virtual_stages = keys.get("virtual_stages", max(virtual_stages, (layout.split.count("/") + 1) // layout.pp))
     zero = keys.get("zero", int(layout.shard_size > 1))
     implied = {
         "dp": dp,
         "etp": layout.tp,
-        "virtual_stages": rounds,
-        "schedule": "interleaved" if rounds > 1 else "1f1b",
+        "virtual_stages": virtual_stages,
+        "schedule": "interleaved" if virtual_stages > 1 else "1f1b",
         "zero": zero,
         "shard_size": dp * layout.cp if zero else 1,
         "sync_period": usual_period(layout.sync),

@@ -46,8 +46,8 @@ def _short_batch(layout: Layout, micro_batches: int) -> int:
 
 def for_rehearsal(model: Model, cluster: Cluster, job: Job, assignment: Assignment) -> StandIn:
     layout, whole = assignment.layout, job.global_batch or 0
-    is_gpipe = layout.pp > 1 and layout.schedule == "gpipe"  # which keeps them all in flight
-    batch = whole if is_gpipe else _short_batch(layout, layout.micro_batches(whole))
+    holds_all = not layout.pipeline(whole).schedule.alternates
+    batch = whole if holds_all else _short_batch(layout, layout.micro_batches(whole))
     changes = []
     if batch < whole:
         changes.append(f"{layout.micro_batches(batch)} of the {layout.micro_batches(whole)} micro-batches")
@@ -66,7 +66,7 @@ def for_trial(model: Model, job: Job, assignment: Assignment, *, keep_ranks: boo
     on_gpus = gpus >= layout.devices
     layout = replace(layout, all_reduce="default", all_gather="default", reduce_scatter="default", in_network="none")
     micro_batches = planned.micro_batches(job.global_batch or 0)
-    if layout.virtual_stages > 1:
+    if layout.virtual_stages > 1 and micro_batches > layout.pp:
         micro_batches -= micro_batches % layout.pp
     batch = micro_batches * layout.dp * layout.micro_batch
     precision = job.precision if layout.cp > 1 and on_gpus else "fp32"  # their flash kernels are 16-bit
@@ -114,8 +114,8 @@ def _fewer_ranks(layout: Layout) -> Layout:
     cp = min(layout.cp, 2, ranks // (tp * pp))
     shards = min(layout.shard_size // gcd(layout.shard_size, layout.cp), 2, ranks // (tp * pp * cp))
     copies = min(layout.replicas // layout.shard_size, 2, ranks // (tp * pp * cp * shards))
-    dp, etp, rounds = shards * copies, min(layout.etp, tp), min(layout.virtual_stages, MAX_ROUNDS)
-    return replace(layout, dp=dp, tp=tp, etp=etp, pp=pp, cp=cp, shard_size=shards * cp, virtual_stages=rounds)
+    dp, etp, virtual_stages = shards * copies, min(layout.etp, tp), min(layout.virtual_stages, MAX_ROUNDS)
+    return replace(layout, dp=dp, tp=tp, etp=etp, pp=pp, cp=cp, shard_size=shards * cp, virtual_stages=virtual_stages)
 
 
 def _merged(blocks: tuple[int, ...], chunks: int) -> tuple[int, ...]:

@@ -30,7 +30,9 @@ def mean_keys(op: Op, job: Job) -> float:
 
 def is_unfused(op: Op, context: OpContext) -> bool:
     """Whether the scores are written to memory."""
-    return context.job.attention == "unfused" or (heads_of(op).bias and not context.software.fused_bias)
+    heads = heads_of(op)
+    has_no_kernel = heads.score_bytes is not None or (heads.bias and not context.software.fused_bias)
+    return has_no_kernel or context.job.attention == "unfused"
 
 
 class SoftmaxAttention(OperatorKind):
@@ -107,6 +109,8 @@ def _unfused(op: Op, context: OpContext) -> OpCost:
     forward_s = scores_s + values_s + (softmax.forward + dropout.forward) * stream_s
     backward_s = scores_s + 3 * values_s + (softmax.backward + dropout.backward) * stream_s
 
+    saved_scores = softmax.saved + dropout.saved if heads.score_bytes is None else heads.score_bytes / 2
+
     # Heads are copied into and out of the batch's order.
     input_bytes = rows * width_in * kernels.element_bytes
     output_bytes = rows * width_out * kernels.element_bytes
@@ -115,7 +119,7 @@ def _unfused(op: Op, context: OpContext) -> OpCost:
         backward_s=backward_s + kernels.stream_s(2 * (input_bytes + output_bytes), backward_launches - 4),
         forward_launches=forward_launches,
         backward_launches=backward_launches,
-        saved_bytes=3 * output_bytes + (softmax.saved + dropout.saved) * score_bytes,
+        saved_bytes=3 * output_bytes + saved_scores * score_bytes,
         output_bytes=output_bytes,
         working_bytes=softmax.working * score_bytes,
     )
