@@ -3,7 +3,7 @@
     python benchmarks/shi_study.py communication.json [--fit]
 
 Exits 1 if an error is over its floor or a finding does not follow.
---fit scans the two constants of cost/data_parallel/architectures.py.
+--fit scans staging_contention, and NCCL_CONNECTIONS of cost/data_parallel/architectures.py.
 """
 
 import json
@@ -16,9 +16,11 @@ from statistics import mean, median
 
 from planner.cluster.load import changed, load_cluster
 from planner.cluster.spec import Calibration
+from planner.cost.constants import fitted_constants
 from planner.cost.data_parallel import architectures
-from planner.cost.data_parallel.tensor_exchange import exchange_cost
-from planner.workflows.compare.compare import replicas_of
+from planner.cost.pricing import Pricing
+from planner.cost.step import price
+from planner.workflows.compare.compare import Setup, replicas_of
 from planner.workflows.compare.methods import METHODS
 from planner.workflows.inputs.resolve import gather_inputs
 from planner.workflows.measurements.calibrate import TimedRun, fitted_scales
@@ -28,7 +30,8 @@ FLOORS = {"as built in": 0.15, "calibrated on all three rates": 0.10, "calibrate
 CLUSTER = load_cluster(Path(__file__).parents[1] / "examples" / "clusters" / "2080ti-infiniband.toml")
 FABRICS = {"100gb-ib-rdma": "infiniband", "100gb-tcp": "tcp"}
 JOBS = {"resnet-50": {"optimizer": "sgd"}, "bert-base": {"seq_len": 64}, "bert-large": {"seq_len": 64}}
-EXCHANGES = {method.name: method.exchange for method in METHODS}
+BY_NAME = {method.name: method for method in METHODS}
+TRIED = {"staging_contention": fitted_constants().staging_contention}
 
 
 @cache
@@ -40,9 +43,11 @@ def replicas(model, batch, network, gpus, scales):
 def predicted(row, scales):
     """The step time, and the scaling efficiency."""
     own = replicas(row["model"], row["batch_per_gpu"], row["network"], row["gpus"], scales[row["model"]])
-    time_s = exchange_cost(
-        replace(own, network=architectures.ReplicaNetwork(own.step.pricing)), EXCHANGES[row["method"]]
-    ).step_time_s
+    pricing = own.step.pricing
+    constants = replace(pricing.constants, staging_contention=TRIED["staging_contention"])
+    pricing = Pricing(pricing.model, pricing.cluster, pricing.job, pricing.software, constants)
+    own = replace(own, step=price(pricing, own.step.assignment), network=architectures.ReplicaNetwork(pricing))
+    time_s = Setup(own).cost(BY_NAME[row["method"]]).step_time_s
     return time_s, own.alone_s / time_s
 
 
@@ -91,7 +96,7 @@ def main():
     rows, fitted, failed = [row for row in study["rows"] if not row.get("suspect")], calibrations(study), False
     if "--fit" in sys.argv:
         for constants in product((0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6), (2, 3, 4, 6, 8)):
-            architectures.STAGING_CONTENTION, architectures.NCCL_CONNECTIONS = constants
+            TRIED["staging_contention"], architectures.NCCL_CONNECTIONS = constants
             print(*constants, f"mean error {mean(errors(rows, fitted[-1])):.2%}")
         return 0
     for (title, floor), scales in zip(FLOORS.items(), fitted, strict=True):

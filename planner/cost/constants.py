@@ -43,6 +43,7 @@ class Constants:
     step_s: float  # per step: the loss's and the gradient norm's reductions, logging
     # Communication beside compute
     contention: float  # compute time lost per second of hidden communication, over the share of SMs that it takes
+    staging_contention: float  # the same per second that it copies through the host; `shi_study.py --fit` sets it
     tp_overlap_loss: float  # share of a tensor-parallel collective that stays exposed when split under its matmul
     rendezvous: float  # wait of a blocking collective for its slowest rank, as a share of the compute since the last
     nvlink_slowdown: float  # a collective's time in training over its time in a benchmark, on NVLink or xGMI

@@ -15,6 +15,15 @@ from planner.plan.job import Job
 from planner.plan.layout import Layout
 
 
+def largest_deviation(devices: int, steps: int) -> float:
+    """How far the slowest device lags over so many steps, in standard deviations of one device's one step.
+
+    The largest of n normal draws lies √(2 ln n) deviations above their mean, and the deviation of a mean over h steps
+    is 1/√h of one step's.
+    """
+    return sqrt(2 * log(devices) / steps)
+
+
 class Pricing(Workload):
     """A model, a cluster, a job whose defaults are filled in, and the software that runs it."""
 
@@ -46,5 +55,5 @@ class Pricing(Workload):
         return self.placer.sends(layout)
 
     def straggling(self, layout: Layout) -> float:
-        """The slowest device's pace over the mean: the expected largest of so many normal draws."""
-        return 1 + self.constants.jitter * sqrt(2 * log(layout.devices))
+        """The slowest device's pace over the mean, when all wait for each other once a `sync_period`."""
+        return 1 + self.constants.jitter * largest_deviation(layout.devices, layout.sync_period)

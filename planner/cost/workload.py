@@ -91,7 +91,8 @@ class Workload:
 
     def contention(self, group: Group) -> float:
         """The compute time that is lost for each second of the group's traffic beside it."""
-        return min(1, self.constants.contention * group.sm_share)
+        constants = self.constants
+        return min(1, max(constants.contention * group.sm_share, constants.staging_contention * group.staged_share))
 
     def launch_s(self, tp: int) -> float:
         """The host's time to issue one kernel."""

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from itertools import product
+from types import SimpleNamespace
 
 import pytest
 
@@ -72,3 +73,34 @@ def test_the_moments_hold_the_peak_of_memory(pipeline):
                 held[chunk // pipeline.stages] += (kind is PassKind.FORWARD) - (kind is PassKind.BACKWARD)
                 peak = max(peak, sum(sizes[turn] * count for turn, count in held.items()))
             assert peak == max(sum(n * sizes[turn] for turn, n in enumerate(each)) for each in pipeline.moments(rank))
+
+
+V_SHAPED = {"zero-bubble-v": "ScheduleZBVZeroBubble", "dualpipe-v": "ScheduleDualPipeV"}
+
+
+@pytest.mark.parametrize(("name", "stages", "extra"), list(product(V_SHAPED, [2, 3, 4, 7], [0, 1, 9])))
+def test_a_v_shaped_schedule_has_pytorchs_order(name, stages, extra):
+    schedules = pytest.importorskip("torch.distributed.pipelining.schedules")
+    pipeline = pipeline_of(name, stages, 2, extra + SCHEDULES[name].least_micro_batches(stages))
+    sizes = SimpleNamespace(pp_group_size=stages, num_stages=2 * stages, _n_microbatches=pipeline.micro_batches)
+    kinds = {"F": PassKind.FORWARD, "B": PassKind.BACKWARD, "I": PassKind.INPUT_GRADIENT, "W": PassKind.WEIGHT_GRADIENT}
+    for rank in range(stages):
+        theirs = getattr(schedules, V_SHAPED[name])._calculate_single_rank_operations(sizes, rank)
+        flat = [each for action in theirs if action for each in action.sub_actions or [action]]
+        expected = [(kinds[str(each.computation_type)], each.stage_index, each.microbatch_index) for each in flat]
+        assert pipeline.schedule.actions(pipeline, rank) == expected
+
+
+@pytest.mark.parametrize(("name", "stages", "weight"), list(product(V_SHAPED, [2, 5], [0, 0.15, 0.3])))
+def test_a_v_shaped_schedules_closed_form_is_what_playing_it_gives(name, stages, weight):
+    pipeline = pipeline_of(name, stages, 2, 6 * stages + 1)
+    durations = [(1 / 3, 2 / 3, weight)] * pipeline.chunks
+    played_s = max(each.end_s for each in played_passes(pipeline, durations))
+    weights = pipeline.step_weights(weight)
+    assert 2 * (weights.slowest + weights.fill * stages) == pytest.approx(played_s)
+    assert max(rank_ends_s(pipeline, durations)) == pytest.approx(played_s)
+
+
+def test_dualpipe_holds_the_micro_batches_that_its_report_gives():
+    pipeline = pipeline_of("dualpipe-v", 4, 2, 20)
+    assert {pipeline.most_in_flight(rank) for rank in range(4)} == {8 + 1}  # PP + 1, arXiv 2412.19437, table 2

@@ -5,22 +5,19 @@ from __future__ import annotations
 from math import sqrt
 from typing import Literal, NamedTuple
 
-from planner.cluster.spec import Cluster
 from planner.cost.network.collectives import bus_factor
 from planner.cost.network.nccl_links import PCIE, fitted_constants, links_of
-from planner.cost.network.process_groups import Group, placer_on
+from planner.cost.network.process_groups import Group
 from planner.cost.network.span import span_of
 from planner.cost.pricing import Pricing
 from planner.plan.layout import Layout
 
 Hosting = Literal["dedicated", "colocated", "byteps"]  # the last: spare machines beside the colocated servers
 
-# The share of its time on the bus that a transfer through the host's memory takes from the kernels beside it.
-# This and the next are from `benchmarks/shi_study.py --fit`. More lowers the error a little, and spoils ResNet's.
-STAGING_CONTENTION = 0.4
 # One connection is served by one thread. So many of them reach the rate that NCCL gets from a NIC's sockets.
+# `benchmarks/shi_study.py --fit` sets it.
 NCCL_CONNECTIONS = 6
-# A server moves each byte five times, on a host that streams 127 GB/s (ZeRO-Offload's Adam, as in state.py).
+# A server moves each byte five times, on a host that streams 127 GB/s (ZeRO-Offload's Adam, as in model_state.py).
 SERVER_BYTES_PER_S = 25e9
 
 
@@ -30,38 +27,22 @@ class Message(NamedTuple):
     sent_bytes: float  # by one device
 
 
-def _through_the_bus(pricing: Pricing) -> Cluster:
-    """The cluster as a collective across PCIe nodes sees it.
-
-    Under NVLink one device in g of a ring sends over the NIC instead. Here that traffic takes the same bus, so the bus
-    carries all g devices' bytes, and it slows in training as it does within one node.
-    """
-    cluster, constants = pricing.cluster, pricing.constants
-    span = span_of(cluster, ((cluster.devices, 1),))
-    if span.intra not in PCIE or not span.crosses_network or span.local == 1:
-        return cluster
-    scale = span.local / (span.local - 1) * constants.pcie_slowdown / pricing.placer.slowdowns.on(span)
-    scales = cluster.calibration.model_copy(update={"intra_node_scale": cluster.calibration.intra_node_scale * scale})
-    return cluster.model_copy(update={"calibration": scales})
-
-
 class ReplicaNetwork:
     """All devices of a cluster as data-parallel replicas. A node is an NVLink domain."""
 
     def __init__(self, pricing: Pricing) -> None:
-        cluster, constants = pricing.cluster, pricing.constants
-        self.cluster = _through_the_bus(pricing)
-        placer = placer_on(self.cluster, constants)
-        self.world = placer.place(Layout(dp=cluster.devices), has_experts=False)[0].dense.copies
-        self.span, self.launch_s = self.world.span, pricing.collective_launch_s
+        cluster = pricing.cluster
+        self.world = pricing.placements(Layout(dp=cluster.devices))[0].dense.copies
+        self.span = self.world.span
+        self.launch_s = pricing.collective_launch_s
         inside = span_of(cluster, ((self.span.local, 1),))
         self.node = Group(inside, pricing.placer.slowdowns.on(inside))
         self.links = links_of(self.span, "simple", fitted_constants())
         self.bus_s_per_byte = links_of(inside, "simple", fitted_constants()).intra_s_per_byte * self.node.slowdown
-        self.host_s_per_byte = 1 / (cluster.device.host_gb_s * 1e9 * constants.host_link)
+        self.host_s_per_byte = 1 / pricing.kernels_on(cluster.device).host_bytes_per_s
         self.on_pcie = inside.intra in PCIE
-        self.contention = pricing.contention(self.world)
-        self.staging = STAGING_CONTENTION * (inside.intra == "host" and inside.local > 1)
+        self.sm_contention = min(1, pricing.constants.contention * self.world.sm_share)
+        self.staging_contention = pricing.constants.staging_contention * bool(self.world.staged_share)
 
     @property
     def limit(self) -> str:
@@ -74,11 +55,13 @@ class ReplicaNetwork:
         paces |= {"wan" if tier.name == "site" else f"{tier.name} uplinks": 1 / tier.bytes_s for tier in span.tiers}
         return max(paces, key=paces.__getitem__)
 
-    def stolen_s(self, time_s: float, sent_bytes: float) -> float:
-        return max(self.contention * time_s, self.staging * min(time_s, sent_bytes * self.bus_s_per_byte))
+    def _stolen_s(self, time_s: float, sent_bytes: float) -> float:
+        """What a message takes from the compute beside it, as `Workload.contention` has it for a collective."""
+        staged_s = min(time_s, sent_bytes * self.bus_s_per_byte)
+        return max(self.sm_contention * time_s, self.staging_contention * staged_s)
 
     def _transfer(self, time_s: float, sent_bytes: float) -> Message:
-        return Message(time_s + self.launch_s, self.stolen_s(time_s, sent_bytes), sent_bytes)
+        return Message(time_s + self.launch_s, self._stolen_s(time_s, sent_bytes), sent_bytes)
 
     def collective(self, op: str, size_bytes: float) -> Message:
         return self._transfer(self.world.time_s(op, size_bytes), bus_factor(op, self.world.ranks) * size_bytes)

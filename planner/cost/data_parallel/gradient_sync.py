@@ -166,14 +166,14 @@ def exposed_s(
         behind_s += share * total_s
         overhang_s = max(overhang_s, behind_s - cover_s * (1 - shared))
     if layout.buckets or layout.bucket_mib:
-        overhang_s = max(overhang_s, _queued_s(layout, calls, layers, 1 - shared))
+        overhang_s = max(overhang_s, _queued_s(pricing, layout, calls, layers, 1 - shared))
     last_bucket_s = calls[-1].time_s if layout.buckets else sum(call.time_s / call.times for call in calls)
     overhang_s = min(total_s, max(overhang_s, last_bucket_s))
     contention = pricing.contention(calls[0].group) + (0 if layout.priority else FAIR_SHARE * shared)
     return overhang_s + min(1, contention) * (total_s - overhang_s)
 
 
-def _queued_s(layout: Layout, calls: Sequence[Call], layers: Sequence[Ready], free: float) -> float:
+def _queued_s(pricing: Pricing, layout: Layout, calls: Sequence[Call], layers: Sequence[Ready], free: float) -> float:
     """The overhang when each bucket waits until it is full. At a trainer's own size that wait is left to the fit."""
     if layout.buckets:
         sizes = [call.size_bytes for call in calls]
@@ -185,7 +185,7 @@ def _queued_s(layout: Layout, calls: Sequence[Call], layers: Sequence[Ready], fr
     left = 1 - np.cumsum(sizes) / sum(sizes)  # the share of the load that is still to come when each is full
     starts = list(accumulate((layer.share for layer in layers), initial=0.0))[:-1]
     covers_s = np.interp(left, starts, [layer.cover_s * free for layer in layers])
-    return float(bucketing.finish_s(-covers_s, times_s))
+    return float(bucketing.finish_s(-covers_s, np.add(times_s, pricing.collective_launch_s)))
 
 
 def tasks_of(traffic: StepTraffic, exposed_reduce_s: float) -> list[Task]:

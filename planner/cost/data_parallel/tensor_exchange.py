@@ -1,11 +1,14 @@
-"""A data-parallel step under any architecture, schedule, compressor and synchronisation, tensor by tensor."""
+"""A data-parallel step under a method that no layout can hold, such as a parameter server, tensor by tensor.
+
+The passes, the collectives and the contention are the cost model's; only the queue of messages is played here.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from math import ceil, inf, log, sqrt
+from math import ceil, inf
 from typing import Literal, NamedTuple
 
 from planner.cost.data_parallel import bucketing
@@ -14,6 +17,7 @@ from planner.cost.data_parallel.compression import Bucket, Codec, uncompressed
 from planner.cost.data_parallel.gradient_sync import outer_step_s
 from planner.cost.data_parallel.gradient_tensors import Tensor, tensors_of
 from planner.cost.layer.roofline import Kernels
+from planner.cost.pricing import largest_deviation
 from planner.cost.step import Step
 from planner.plan.lossy import PERIODIC, usual_period
 
@@ -28,7 +32,7 @@ class Exchange(NamedTuple):
     """A point in the space of methods."""
 
     architecture: Literal["all-reduce", "gossip"] | Hosting = "all-reduce"
-    schedule: Literal["none", "tensors", "buckets", "merged", "priorities"] = "buckets"
+    schedule: Literal["none", "tensors", "buckets", "priorities"] = "buckets"
     codec: Codec = uncompressed
     sync: str = "synchronous"
 
@@ -39,7 +43,6 @@ class ExchangeCost(NamedTuple):
     coding_s: float
     stragglers_s: float
     sent_bytes: float  # by one device in the mean step
-    buckets_bytes: list[float]
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,6 @@ class Replicas:
     step: Step
     network: ReplicaNetwork
     servers: int
-    jitter: float  # the deviation of one device's passes, over their mean
 
     @cached_property
     def tensors(self) -> list[Tensor]:
@@ -96,13 +98,13 @@ class Replicas:
 
 
 def exchange_cost(replicas: Replicas, exchange: Exchange) -> ExchangeCost:
-    if exchange.schedule != "merged":
-        return _cost(replicas, exchange, _ends(replicas, exchange))
-    rivals = (_ends(replicas, exchange._replace(schedule=each)) for each in ("none", "buckets", "tensors"))
-    return min(_cost(replicas, exchange, ends) for ends in (merged_ends(replicas), *rivals))
+    """The mean step under the method."""
+    return _cost(replicas, exchange, _ends(replicas, exchange))
 
 
 def merged_ends(replicas: Replicas) -> list[int]:
+    """Where each bucket ends, when tensors are merged so that the last all-reduce ends soonest."""
+
     def message_s(size_bytes: float) -> float:
         return replicas.network.collective("all_reduce", size_bytes).time_s
 
@@ -142,10 +144,7 @@ def _cost(replicas: Replicas, exchange: Exchange, ends: list[int]) -> ExchangeCo
     coding_s = sum(codings_s) + outer_step_s(kernels, exchange.sync, sum(each.elements for each in buckets))
     stragglers_s = straggling_s(replicas, exchange.sync)
     step_time_s = replicas.alone_s + stragglers_s + (exposed_s + coding_s) / period
-    sizes_bytes = [4 * each.elements for each in buckets]
-    return ExchangeCost(
-        step_time_s, exposed_s / period, coding_s / period, stragglers_s, sum(sent_bytes) / period, sizes_bytes
-    )
+    return ExchangeCost(step_time_s, exposed_s / period, coding_s / period, stragglers_s, sum(sent_bytes) / period)
 
 
 def _largest_message_bytes(exchange: Exchange) -> float:
@@ -173,15 +172,12 @@ def _message(replicas: Replicas, exchange: Exchange, op: str, size_bytes: float)
 
 
 def straggling_s(replicas: Replicas, sync: str) -> float:
-    """The wait for the slowest device that a worker depends on.
-
-    The largest of n normal draws lies √(2 ln n) deviations above their mean, and the deviation of a mean over h steps
-    is 1/√h of one step's. Only ASP escapes a device that is always slow: there the workers' rates add up.
-    """
+    """The wait for the slowest device that a worker depends on. Under ASP there is none: the rates add up."""
     if sync == "asp":
         return 0
     span = replicas.network.span
     awaited = min(span.ranks, 2 * span.local if span.nodes > 1 else 2) if sync == "gossip" else span.ranks
     steps = STALENESS + 1 if sync == "ssp" else replicas.period(sync)
-    slowest_s = replicas.step.phases_s["passes"] * (1 + replicas.jitter * sqrt(2 * log(awaited) / steps))
+    lag = replicas.step.pricing.constants.jitter * largest_deviation(awaited, steps)
+    slowest_s = replicas.step.phases_s["passes"] * (1 + lag)
     return slowest_s - replicas.mean_passes_s

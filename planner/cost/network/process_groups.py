@@ -10,6 +10,7 @@ from planner.cluster.device import Device
 from planner.cluster.spec import Cluster
 from planner.cost.constants import Constants
 from planner.cost.network.collectives import buffer_bytes, collective_s, forceable, in_network_available, sm_share
+from planner.cost.network.nccl_links import PCIE, fitted_constants, links_of
 from planner.cost.network.span import Span, send_span, span_of
 from planner.plan.layout import DEFAULT_RANK_ORDER, Layout
 
@@ -26,6 +27,7 @@ class Group:
         self.slowdown = slowdown
         self.buffer_bytes = buffer_bytes(span) if span.ranks > 1 else 0.0
         self.sm_share = sm_share(span, "all_gather") if span.ranks > 1 else 0.0
+        self.staged_share = _staged_share(span)
         self._times_s: dict[tuple[str, float, str], float] = {}
 
     def time_s(self, op: str, size_bytes: float, algorithm: str = "default") -> float:
@@ -42,6 +44,14 @@ class Group:
         """Those that a plan can switch on."""
         in_switches = op != "all_gather" and self.span.switch_share <= 1 and in_network_available(self.span)
         return ("default", *forceable(self.span, op), *["in-network"] * in_switches)
+
+
+def _staged_share(span: Span) -> float:
+    """The share of a large collective's time during which it copies between a node's devices through the host."""
+    if span.intra != "host" or span.local == 1:
+        return 0
+    links = links_of(span, "simple", fitted_constants())
+    return min(1, links.intra_s_per_byte / max(links.network_s_per_byte, links.intra_s_per_byte))
 
 
 class Call(NamedTuple):
@@ -138,7 +148,19 @@ class Slowdowns(NamedTuple):
     def on(self, span: Span) -> float:
         if span.crosses_network:
             return 1 if span.fabric == "tcp" else self.rdma
-        return self.pcie if span.intra in ("pcie", "host") else self.nvlink
+        return self.pcie if span.intra in PCIE else self.nvlink
+
+    def through_the_bus(self, span: Span) -> Span:
+        """The span as a collective across PCIe nodes sees it.
+
+        Under NVLink one device in g of a ring sends over the NIC instead. Here that traffic takes the same bus, so the
+        bus carries all g devices' bytes, and it slows in training as it does within one node.
+        """
+        if span.intra not in PCIE or not span.crosses_network or span.local == 1:
+            return span
+        per_byte, latency = span.intra_scales
+        per_byte *= span.local / (span.local - 1) * self.pcie / self.on(span)
+        return span._replace(intra_scales=(per_byte, latency))
 
 
 class Placer:
@@ -242,7 +264,7 @@ class Placer:
         return tuple(self._group(span_of(self.cluster, axes, first, extent)) for first in firsts)
 
     def _new_group(self, span: Span) -> Group:
-        return _shared_group(span, self.slowdowns.on(span))
+        return _shared_group(self.slowdowns.through_the_bus(span), self.slowdowns.on(span))
 
 
 def _grid(layout: Layout) -> Grid:

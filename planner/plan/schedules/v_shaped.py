@@ -58,7 +58,8 @@ class VShaped(Schedule):
         done: Counter[str] = Counter()
         actions = []
         for word in self.words(pipeline.stages, rank, pipeline.micro_batches):
-            letter, turn = word
+            letter = word[0]
+            turn = word[1]
             parts = [f"I{turn}", f"W{turn}"] if letter == "B" else [word]
             if (micro_batch := done[parts[0]]) < pipeline.micro_batches:
                 actions.append(Action(_KINDS[letter], chunks[int(turn)], micro_batch))

@@ -28,7 +28,13 @@ def caps_text(sizes_bytes: Sequence[float]) -> str:
     return "/".join(caps)
 
 
+def merged_buckets(replicas: Replicas) -> str:
+    """The value of `buckets` that merges DDP's gradients best."""
+    return caps_text(bucketing.summed(replicas.sizes_bytes, merged_ends(replicas)))
+
+
 def with_best_buckets(step: Step, target: Target) -> Step:
+    """The step with the bucket sizes that make it fastest, if they gain enough."""
     pricing, best = step.pricing, step
     queued_s = max(stage.reduce_s + stage.gather_s for stage in step.stages)
     if queued_s < WORTH * step.time_s or {"bucket_mib", "buckets"} & pricing.job.fix.keys():
@@ -50,5 +56,4 @@ def _candidates(step: Step, target: Target) -> Iterator[Layout]:
 
     yield from filter(is_legal, (replace(step.layout, bucket_mib=float(size)) for size in SIZES_MIB))
     if is_legal(replace(step.layout, buckets="1")):
-        replicas = Replicas(step, ReplicaNetwork(pricing), servers=1, jitter=0)
-        yield replace(step.layout, buckets=caps_text(bucketing.summed(replicas.sizes_bytes, merged_ends(replicas))))
+        yield replace(step.layout, buckets=merged_buckets(Replicas(step, ReplicaNetwork(pricing), servers=1)))

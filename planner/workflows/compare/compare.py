@@ -9,9 +9,10 @@ from typing import Literal
 
 from planner.cluster.load import assumptions
 from planner.cluster.spec import Cluster
+from planner.cost.constants import fitted_constants
 from planner.cost.data_parallel.architectures import ReplicaNetwork
 from planner.cost.data_parallel.compression import STATE_BYTES
-from planner.cost.data_parallel.tensor_exchange import ExchangeCost, Replicas, exchange_cost, straggling_s
+from planner.cost.data_parallel.tensor_exchange import ExchangeCost, Replicas, exchange_cost
 from planner.cost.memory.overhead import GIB
 from planner.cost.network.collectives import bus_factor
 from planner.cost.pricing import Pricing
@@ -24,11 +25,11 @@ from planner.plan.layout import Layout
 from planner.plan.lossy import LOSSY, PERIODIC
 from planner.plan.rules import shape_objections
 from planner.plan.split import implied_assignment
-from planner.search.refine.buckets import caps_text
+from planner.search.refine.buckets import merged_buckets
 from planner.search.space.layouts import divisors
 from planner.targets.registry import TARGETS, objections
 from planner.targets.target import Case
-from planner.workflows.compare.methods import METHODS, Dimension, Keys, Method
+from planner.workflows.compare.methods import MERGED, METHODS, Dimension, Keys, Method
 from planner.workflows.inputs.resolve import Inputs
 from planner.workflows.planning.estimate import with_dividing_batch
 
@@ -92,29 +93,42 @@ class Setup:
     @cached_property
     def _sharded_pricing(self) -> Pricing:
         pricing = self.replicas.step.pricing
-        return Pricing(pricing.model, self.replicas.network.cluster, pricing.job, software_named("deepspeed"))
+        return Pricing(pricing.model, pricing.cluster, pricing.job, software_named("deepspeed"), pricing.constants)
 
-    def sharded(self, method: Method) -> Step:
-        return _step(self._sharded_pricing, self.layout(method.keys or {}))
+    def keys(self, method: Method) -> Keys:
+        """The layout keys that switch the method on for this job."""
+        keys = dict(method.keys or {})
+        if keys.get("buckets") == MERGED:
+            keys["buckets"] = merged_buckets(self.replicas)
+        if method.name in PERIODIC:
+            keys["sync_period"] = self.replicas.period(method.name)
+        takes_own_buckets = keys.keys() & {"zero", "sync", "buckets", "bucket_mib"}
+        if (bucket_mib := self.replicas.step.layout.bucket_mib) and not takes_own_buckets:
+            keys["bucket_mib"] = bucket_mib
+        return keys
 
-    def layout(self, keys: Keys) -> Layout:
+    def step(self, method: Method) -> Step:
+        """The method's layout as `estimate` prices it: under DeepSpeed if it shards, and otherwise under DDP."""
+        keys = self.keys(method)
         plain = self.replicas.step.layout
         common: Keys = {"shard_size": plain.dp if keys.get("zero") else 1, "sync_period": 1, "bucket_mib": 0}
-        return replace(plain, **common | keys)
+        pricing = self._sharded_pricing if keys.get("zero") else self.replicas.step.pricing
+        return _step(pricing, replace(plain, **common | keys))
 
-    def outcome(self, method: Method) -> ExchangeCost:
-        """Every method has the same compute, so that a trainer's kernels do not pass for a gain in communication."""
+    def cost(self, method: Method) -> ExchangeCost:
         if method.exchange:
             return exchange_cost(self.replicas, method.exchange)
-        step = self.sharded(method)
-        causes_s, calls = step.causes_s(), step.calls(step.stages[0])
-        sent_bytes = sum(call.times * call.size_bytes * bus_factor(call.op, call.group.ranks) for call in calls)
-        exposed_s = causes_s.get("weights", 0) + causes_s.get("gradients", 0)
-        network, hidden_s = self.replicas.network, max(0, sum(call.time_s for call in calls) - exposed_s)
-        staged_s = max(0, network.stolen_s(hidden_s, sent_bytes) - network.contention * hidden_s)
-        exposed_s, stragglers_s = exposed_s + staged_s, straggling_s(self.replicas, "synchronous")
+        step = self.step(method)
+        causes_s = step.causes_s()
+        calls = step.calls(step.stages[0])
+        coding_s = step.stages[0].traffic.coding_s
+        slow_devices_s = self.replicas.step.phases_s["passes"] - self.replicas.mean_passes_s
         return ExchangeCost(
-            self.replicas.alone_s + exposed_s + stragglers_s, exposed_s, 0, stragglers_s, sent_bytes, []
+            step_time_s=step.time_s,
+            exposed_s=causes_s.get("weights", 0) + causes_s.get("gradients", 0) - coding_s,
+            coding_s=coding_s,
+            stragglers_s=step.phases_s["stragglers"] + slow_devices_s,
+            sent_bytes=sum(call.times * call.size_bytes * bus_factor(call.op, call.group.ranks) for call in calls),
         )
 
 
@@ -137,7 +151,8 @@ def replicas_of(inputs: Inputs, servers: int | None = None, jitter: float | None
     plain = Layout(dp=cluster.devices, **fix)
     if reason := next(shape_objections(inputs.model, cluster.devices, inputs.global_batch, plain), None):
         raise refusal(reason)
-    pricing = Pricing(inputs.model, cluster, inputs.job, software_named("pytorch"))
+    constants = fitted_constants() if jitter is None else replace(fitted_constants(), jitter=jitter)
+    pricing = Pricing(inputs.model, cluster, inputs.job, software_named("pytorch"), constants)
     sizes = [plain.micro_batch] if "micro_batch" in fix else divisors(inputs.global_batch // cluster.devices)[::-1]
     kinds: list[Recompute] = [fix["recompute"]] if "recompute" in fix else ["none", "full"]
     layouts = [replace(plain, micro_batch=size, recompute=kind) for kind in kinds for size in sizes]
@@ -148,9 +163,7 @@ def replicas_of(inputs: Inputs, servers: int | None = None, jitter: float | None
     )
     step = _step(pricing, next(fitting, layouts[-1]))
     network = ReplicaNetwork(pricing)
-    replicas = Replicas(
-        step, network, servers or network.span.nodes, pricing.constants.jitter if jitter is None else jitter
-    )
+    replicas = Replicas(step, network, servers or network.span.nodes)
     if not replicas.tensors:
         raise PlannerError("bad_value", "The job trains no parameters.", "Freeze fewer layers.")
     return replicas
@@ -166,7 +179,7 @@ def compare(inputs: Inputs, servers: int | None = None, jitter: float | None = N
     methods = [each for each in methods if each.name != "zero++" or inputs.job.adapter == "none"]
     link = "wan_gbps" if across_sites else "nic_gbps" if network.span.crosses_network else None
     elsewhere = [_at_speed(replicas, link, gbps) for gbps in SPEEDS_GBPS] if link else []
-    times_s = {method.name: [other.outcome(method).step_time_s for other in elsewhere] for method in methods}
+    times_s = {method.name: [other.cost(method).step_time_s for other in elsewhere] for method in methods}
     ranked = [_ranked(inputs, setup, method, times_s) for method in methods]
     lossless_s = min((not each.fits, each.step_time_s) for each in ranked if each.lossless)[1]
     ranked = [
@@ -180,7 +193,7 @@ def compare(inputs: Inputs, servers: int | None = None, jitter: float | None = N
         devices=layout.devices,
         nodes=inputs.cluster.nodes,
         servers=replicas.servers if link else 0,
-        jitter=replicas.jitter,
+        jitter=pricing.constants.jitter,
         global_batch=inputs.global_batch,
         micro_batch=layout.micro_batch,
         recompute=layout.recompute,
@@ -202,16 +215,19 @@ def _at_speed(replicas: Replicas, link: str, gbps: float) -> Setup:
     if link == "nic_gbps":
         changes["groups"] = tuple(group.model_copy(update={link: None}) for group in pricing.cluster.groups)
     cluster: Cluster = pricing.cluster.model_copy(update=changes)
-    return Setup(replace(replicas, network=ReplicaNetwork(pricing.moved(cluster, pricing.global_batch))))
+    moved = pricing.moved(cluster, pricing.global_batch)
+    return Setup(Replicas(_step(moved, replicas.step.layout), ReplicaNetwork(moved), replicas.servers))
 
 
 def _ranked(inputs: Inputs, setup: Setup, method: Method, times_s: dict[str, list[float]]) -> Ranked:
-    replicas, outcome = setup.replicas, setup.outcome(method)
-    step = replicas.step if method.exchange else setup.sharded(method)
-    peak_bytes = step.stages[0].peak_bytes + STATE_BYTES.get(method.name, 0) * sum(replicas.sizes_bytes) / 4
-    keys = _keys(replicas, method, outcome)
-    case = Case(inputs.model, inputs.cluster, inputs.job, setup.layout(keys or {}))
-    names = [] if keys is None else ["accelerate", "pytorch"] if method.exchange else ["deepspeed"]
+    outcome = setup.cost(method)
+    step = setup.step(method)
+    peak_bytes = step.stages[0].peak_bytes
+    if method.exchange:
+        peak_bytes += STATE_BYTES.get(method.name, 0) * sum(setup.replicas.sizes_bytes) / 4
+    case = Case(inputs.model, inputs.cluster, inputs.job, step.layout)
+    names = [] if method.exchange else ["deepspeed"] if step.layout.zero else ["accelerate", "pytorch"]
+    waits_s = outcome.exposed_s + outcome.coding_s + outcome.stragglers_s
     targets = [name for name in names if inputs.job.target in ("any", name) and not objections(TARGETS[name], case)]
     pays, threshold_gbps = _pays(times_s[method.name], times_s[method.against] if method.against else [])
     lossy = LOSSY.get(method.name)
@@ -220,7 +236,7 @@ def _ranked(inputs: Inputs, setup: Setup, method: Method, times_s: dict[str, lis
         dimension=method.dimension,
         lossless=lossy is None,
         step_time_s=outcome.step_time_s,
-        scaling_efficiency=replicas.alone_s / outcome.step_time_s,
+        scaling_efficiency=1 - waits_s / outcome.step_time_s,
         samples_per_s=inputs.global_batch / outcome.step_time_s,
         sent_bytes=outcome.sent_bytes,
         exposed_s=outcome.exposed_s,
@@ -232,21 +248,10 @@ def _ranked(inputs: Inputs, setup: Setup, method: Method, times_s: dict[str, lis
         pays=pays,
         threshold_gbps=threshold_gbps,
         targets=targets,
-        fix={"zero": 0} | keys if targets and keys is not None else None,
+        fix={"zero": 0} | setup.keys(method) if targets else None,
         break_even_step_ratio=None,
         convergence=lossy.convergence if lossy else None,
     )
-
-
-def _keys(replicas: Replicas, method: Method, outcome: ExchangeCost) -> Keys | None:
-    if method.keys is None or not method.exchange:
-        return method.keys
-    if method.exchange.schedule == "merged":
-        return {"buckets": caps_text(outcome.buckets_bytes)}
-    if method.name in PERIODIC:
-        return method.keys | {"sync_period": replicas.period(method.name)}
-    bucket_mib = replicas.step.layout.bucket_mib
-    return method.keys | ({"bucket_mib": bucket_mib} if bucket_mib and method.exchange.schedule == "buckets" else {})
 
 
 def _pays(own_s: list[float], others_s: list[float]) -> tuple[Pays | None, float | None]:
