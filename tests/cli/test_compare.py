@@ -61,19 +61,29 @@ def test_a_remedy_stops_paying_where_it_says(compare):
         assert (methods["powersgd"]["step_time_s"] < 0.99 * methods["ddp"]["step_time_s"]) == (factor < 1)
 
 
-def test_what_it_calls_launchable_is_priced_alike_by_estimate(cli, compare):
-    job = ("bert-large", "--cluster", "aws-p3dn", "--nodes", 2, "--precision", "fp32", "--seq-len", 128)
+@pytest.mark.parametrize("cluster", ["aws-p3dn", "4xrtx-4090"])
+def test_what_it_calls_launchable_is_priced_alike_by_estimate(cli, compare, cluster):
+    job = ("bert-large", "--cluster", cluster, "--nodes", 2, "--precision", "fp32", "--seq-len", 128)
     whole, methods = compare(*job, "--global-batch", 256)
-    launchable = {name: each for name, each in methods.items() if "pytorch" in each["targets"]}
-    assert {"mg-wfbp", "powersgd", "diloco"} <= launchable.keys() and not methods["bsp-ps"]["targets"]
+    launchable = {name: each for name, each in methods.items() if each["targets"]}
+    assert {"mg-wfbp", "powersgd", "diloco", "zero-3"} <= launchable.keys() and not methods["bsp-ps"]["targets"]
     for name, method in launchable.items():
-        fix = ",".join(
-            f"{key}={value}" for key, value in (method["fix"] | {"micro_batch": whole["micro_batch"]}).items()
-        )
+        keys = method["fix"] | {"micro_batch": whole["micro_batch"], "loss": "plain"}
+        fix = ",".join(f"{key}={value}" for key, value in keys.items())
         plan = cli(
-            "estimate", *job, "--global-batch", 256, "--target", "pytorch", "--fix", fix, "--allow", "all", "--json"
+            "estimate",
+            *job,
+            "--global-batch",
+            256,
+            "--target",
+            method["targets"][-1],
+            "--fix",
+            fix,
+            "--allow",
+            "all",
+            "--json",
         )
-        assert plan.json["prediction"]["step_time_s"] == pytest.approx(method["step_time_s"], rel=0.08), name
+        assert plan.json["prediction"]["step_time_s"] == pytest.approx(method["step_time_s"], rel=1e-6), name
 
 
 def test_a_calibrated_cluster_is_honoured(compare, tmp_path):

@@ -87,7 +87,7 @@ def test_a_v_shaped_schedule_has_pytorchs_order(name, stages, extra):
     for rank in range(stages):
         theirs = getattr(schedules, V_SHAPED[name])._calculate_single_rank_operations(sizes, rank)
         flat = [each for action in theirs if action for each in action.sub_actions or [action]]
-        expected = [(kinds[str(each.computation_type)], each.stage_index, each.microbatch_index) for each in flat]
+        expected = [(kinds[each.computation_type.value], each.stage_index, each.microbatch_index) for each in flat]
         assert pipeline.schedule.actions(pipeline, rank) == expected
 
 
