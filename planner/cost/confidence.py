@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from math import exp, hypot, sqrt
 
+from planner.cost.layer.operators import kind_of
 from planner.cost.step import Step
 
 STEADY_CAUSES = ("compute", "recompute", "bubble", "imbalance", "optimizer", "stragglers")
@@ -41,6 +42,8 @@ def caveats(step: Step) -> Iterator[str]:
         "lossy or stale gradient exchange": (layout.compression, layout.sync) != ("none", "synchronous"),
     }
     yield from (name for name, applies in unmeasured.items() if applies)
+    kernels = (kind_of(op).unmeasured for body in pricing.model.bodies for op in body.ops)
+    yield from (f"the kernels of {name}" for name in dict.fromkeys(kernels) if name)
 
 
 def exposed_share(step: Step) -> float:

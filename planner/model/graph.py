@@ -18,14 +18,26 @@ OpKind = Literal[
     "matmul",  # rows × width_in × width_out
     "conv",  # a matmul whose width_in is the input channels (of one group) times the kernel's area
     "attention",
+    "sparse_attention",  # over the keys that `Op.sparsity` leaves
+    "indexer",  # selects them: width_in is its queries' width
+    "ssd",  # Mamba-2's scan
+    "linear_attention",  # with a fixed decay, as MiniMax's lightning attention
+    "delta_rule",  # gated DeltaNet
+    "channel_delta_rule",  # the same with a decay for each channel: Kimi delta attention
+    "selective_scan",  # Mamba-1's
+    "causal_conv",  # a short convolution of each channel along the sequence, and its activation
     "embedding",  # a lookup: width_in is the table's length
     "layer_norm",
     "rms_norm",
     "batch_norm",
+    "gated_norm",  # a norm times an activated gate: width_in is twice width_out
     "relu",
+    "relu2",  # its square
     "gelu",  # or any other one-kernel activation that saves its input
     "gelu_composite",  # the tanh form written out in elementary operators, as GPT-2's `gelu_new`
     "glu",  # activation(gate) × up: width_in is twice width_out
+    "gate",  # sigmoid(gate) × input, of the same widths
+    "stream_mix",  # hyper-connections: from several residual streams to one, or back
     "rope",
     "softcap",
     "dropout",
@@ -36,6 +48,7 @@ OpKind = Literal[
     "loss",  # cross-entropy: width_in is the number of classes
     "other",  # a traced operator that reads width_in and writes width_out
 ]
+SCAN_KINDS = ("ssd", "linear_attention", "delta_rule", "channel_delta_rule", "selective_scan")
 Split = Literal[
     "none",  # every tensor rank repeats it, or takes a share of the rows under sequence parallelism
     "column",  # whole input, split output: opens a tensor-parallel region
@@ -72,6 +85,28 @@ class Attention:
     softcap: bool = False
     sinks: bool = False
     score_bytes: float | None = None  # saved per score, if traced code writes its scores out whatever the kernel
+    chunked: bool = False  # the window does not slide: a token sees only its own chunk of that length
+
+
+@dataclass(frozen=True)
+class Sparsity:
+    """The keys that sparse attention reads beside its window, or that an indexer scores."""
+
+    selected: int | None  # the most for one query; None if it reads all that come before it
+    compression: int  # tokens that are pooled into one key
+    key_dim: int  # of the one key that all heads share in the kernel
+    value_dim: int
+
+
+@dataclass(frozen=True)
+class Scan:
+    """A recurrence in which each head carries a state of key_dim × value_dim."""
+
+    heads: int
+    groups: int  # sets of queries and keys (Mamba's C and B), each shared by several heads
+    key_dim: int
+    value_dim: int
+    chunk: int = 64  # tokens that the kernel takes at once
 
 
 @dataclass(frozen=True)
@@ -92,6 +127,8 @@ class Op:
     attention: Attention | None = None
     saved_bytes: float | None = None  # per row with 16-bit activations, if traced; otherwise the kind decides
     eager_saved: float = 0  # outputs' worth that this family's unfused code saves on top of what the kind decides
+    scan: Scan | None = None
+    sparsity: Sparsity | None = None
 
 
 @dataclass(frozen=True)
@@ -161,6 +198,10 @@ class Model:
     @cached_property
     def attentions(self) -> tuple[Attention, ...]:
         return tuple(dict.fromkeys(op.attention for body in self.bodies for op in body.ops if op.attention))
+
+    @cached_property
+    def scans(self) -> tuple[Scan, ...]:
+        return tuple(dict.fromkeys(op.scan for body in self.bodies for op in body.ops if op.scan))
 
     @cached_property
     def experts(self) -> int:

@@ -90,6 +90,12 @@ class Keys:
             self.refuse(f"{name} is {value!r:.60}", suggest(typed, known))
         return known[known.index(typed)]
 
+    def text(self, names: str, default: str) -> str:
+        name, value = self._find(names, default)
+        if not isinstance(value, str | None):
+            self.refuse(f"{name} is {value!r:.60}", "Write it as text, in quotes.")
+        return default if value is None else value.strip()
+
     def items(self, names: str, kind: type, default: list[Any] | None = None) -> list[Any]:
         name, value = self._find(names, default)
         if value is not None and not (isinstance(value, list) and all(type(item) is kind for item in value)):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import cache
 from typing import Any, Literal, Self
 
@@ -12,11 +12,16 @@ from pydantic import Field, TypeAdapter, field_serializer, model_validator
 from planner.errors import PlannerError
 from planner.files import Record, Source
 from planner.model.config import model_from_config
-from planner.model.graph import MAX_LAYERS, Body, Layer, Model
+from planner.model.graph import MAX_LAYERS, SCAN_KINDS, Body, Layer, Model
 from planner.model.hub import HUB_ID
 
 ROLES = ("input", "block", "head")
 MAX_SIZE = 2**60
+_DETAILS = {
+    "attention": ("attention", "sparse_attention"),
+    "sparsity": ("sparse_attention", "indexer"),
+    "scan": SCAN_KINDS,
+}
 
 
 class LayerRecord(Record):
@@ -94,8 +99,10 @@ def _body_faults(body: Body) -> Iterator[str]:
         positive = [op.width_in, op.width_out, op.parts, op.kernel_area, op.reach, op.rows.at(1)]
         counts = [op.rows.per_token, op.rows.fixed, op.parameters, op.tied_parameters, op.experts, op.saved_bytes or 0]
         counts.append(op.eager_saved)
-        if (op.kind == "attention") != (op.attention is not None):
-            yield f"operator {op.name!r} must have `attention` if and only if that is its kind"
+        for field, kinds in _DETAILS.items():
+            if (op.kind in kinds) != (getattr(op, field) is not None):
+                yield f"operator {op.name!r} must have `{field}` if and only if its kind is {' or '.join(kinds)}"
+        positive += [size for part in (op.scan, op.sparsity) if part for size in astuple(part) if size is not None]
         if heads := op.attention:
             positive += [heads.heads, heads.kv_heads, heads.head_dim, heads.value_dim, heads.keys.at(1)]
             counts += [heads.keys.per_token, heads.keys.fixed, heads.window or 0, heads.score_bytes or 0]

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import replace
 
-from planner.model.blocks import activation_kind, block, dropout, linear, norm
+from planner.model.blocks import block, stream_reader
 from planner.model.dimensions import Architecture, Image
 from planner.model.graph import TOKENS, Body, Extent, Layer, Op
-
-ONCE = Extent(fixed=1)  # a row per sample
+from planner.model.parts import ONCE, activation_kind, dropout, linear, norm, over, weights
 
 
 def transformer_layers(shape: Architecture) -> tuple[Layer, ...]:
     if shape.image:
         return _vision_layers(shape, shape.image)
-    stream = Extent(per_token=shape.hidden)
+    stream = Extent(per_token=shape.streams * shape.hidden)
     blocks = _encoder_decoder_blocks(shape) if shape.kind == "encoder-decoder" else _blocks(shape, stream)
     head = _encoder_head(shape) if shape.kind == "encoder" else _decoder_head(shape)
     return (
@@ -33,11 +31,6 @@ def _tokens(shape: Architecture) -> Op:
     return replace(_table("tokens", shape.vocab, shape.embedding_width or shape.hidden), split="row")
 
 
-def _weights(name: str, parameters: int) -> Op:
-    """Parameters whose own work is nil."""
-    return Op(name, "other", 1, 1, ONCE, parameters=parameters)
-
-
 def _embedding(shape: Architecture) -> list[Op]:
     hidden, ops = shape.hidden, [_tokens(shape)]
     if shape.embedding_width:
@@ -49,20 +42,34 @@ def _embedding(shape: Architecture) -> list[Op]:
         ops += [positions, Op("positions_add", "add", hidden, hidden)]
     if shape.position == "relative":
         ops.append(
-            _weights("relative_positions", (1 + bool(shape.decoder_layers)) * shape.relative_buckets * shape.heads)
+            weights("relative_positions", (1 + bool(shape.decoder_layers)) * shape.relative_buckets * shape.heads)
         )
     if shape.embedding_norm:
         ops.append(norm(shape, "embedding_norm"))
+    if shape.layer_embedding:
+        width = shape.layers * shape.layer_embedding
+        ops += [
+            _table("layer_tokens", shape.layer_vocab, width),
+            linear("layer_projection", hidden, width, False),
+            replace(norm(shape, "layer_projection_norm", width), parameters=shape.layer_embedding),
+        ]
     if shape.idle_parameters:
-        ops.append(_weights("vision_tower", shape.idle_parameters))
+        ops.append(weights("vision_tower", shape.idle_parameters))
     return ops + dropout("embedding_dropout", shape.embedding_dropout, hidden)
 
 
 def _blocks(shape: Architecture, stream: Extent) -> list[Layer]:
     windows = shape.windows or (None,) * shape.layers
-    kinds = list(zip(windows, shape.experts.layers if shape.experts else (False,) * shape.layers, strict=True))
-    bodies = {kind: Body(tuple(block(shape, *kind)), stream) for kind in set(kinds)}
-    return [Layer(f"block.{i}", "block", bodies[kind], f"{shape.block_path}.{i}") for i, kind in enumerate(kinds)]
+    routed = shape.experts.layers if shape.experts else (False,) * shape.layers
+    kinds = list(zip(shape.variants or (shape,) * shape.layers, windows, routed, strict=True))
+    bodies: dict[tuple[int, int | None, bool], Body] = {}  # by the variant's identity: its hash reads every block
+    layers = []
+    for index, (variant, window, has_experts) in enumerate(kinds):
+        key = (id(variant), window, has_experts)
+        if key not in bodies:
+            bodies[key] = Body(tuple(block(variant, window, has_experts)), stream)
+        layers.append(Layer(f"block.{index}", "block", bodies[key], f"{shape.block_path}.{index}"))
+    return layers
 
 
 def _encoder_decoder_blocks(shape: Architecture) -> list[Layer]:
@@ -104,7 +111,8 @@ def _classifier(name: str, width: int, labels: int, rows: Extent, bias: bool = T
 
 
 def _decoder_head(shape: Architecture) -> list[Op]:
-    ops = [norm(shape, "final_norm")] if shape.final_norm else []
+    ops = stream_reader(shape, "final", shape.streams, 1) if shape.streams > 1 else []
+    ops += [norm(shape, "final_norm")] * shape.final_norm
     if shape.kind == "encoder-decoder":
         ops += dropout("final_dropout", shape.embedding_dropout, shape.hidden)
     if shape.embedding_width:
@@ -112,7 +120,7 @@ def _decoder_head(shape: Architecture) -> list[Op]:
     if shape.head == "lm":
         return ops + _language_head(shape)
     if shape.head in ("none", "encoder"):
-        return ops or [_weights("output", 0)]
+        return ops or [weights("output", 0)]
     width = shape.embedding_width or shape.hidden
     return ops + _classifier("classifier", width, shape.labels, TOKENS, bias=shape.head != "sequence")
 
@@ -139,22 +147,18 @@ def _encoder_head(shape: Architecture) -> list[Op]:
     ]
 
 
-def _over(rows: Extent, ops: Iterable[Op]) -> tuple[Op, ...]:
-    return tuple(replace(op, rows=rows, attention=op.attention and replace(op.attention, keys=rows)) for op in ops)
-
-
 def _vision_layers(shape: Architecture, image: Image) -> tuple[Layer, ...]:
     hidden, rows = shape.hidden, Extent(fixed=shape.max_positions)
     stream = Extent(fixed=rows.fixed * hidden)
     patches = linear("patches", image.channels * image.patch**2, hidden, True)
     positions = Op("positions", "add", hidden, hidden, parameters=(shape.max_positions + 1) * hidden)  # and class token
-    stem = _over(rows, [positions, *dropout("embedding_dropout", shape.embedding_dropout, hidden)])
-    body = Body(_over(rows, block(shape)), stream)
+    stem = over(rows, [positions, *dropout("embedding_dropout", shape.embedding_dropout, hidden)])
+    body = Body(over(rows, block(shape)), stream)
     head = [_pooler(shape)] if shape.head == "none" else _classifier("classifier", hidden, shape.labels, ONCE)
     return (
         Layer(
             "embedding", "input", Body((replace(patches, kind="conv", rows=Extent(fixed=image.patches)), *stem), stream)
         ),
         *(Layer(f"block.{index}", "block", body, f"{shape.block_path}.{index}") for index in range(shape.layers)),
-        Layer("head", "head", Body((*_over(rows, [norm(shape, "final_norm")]), *head), Extent())),
+        Layer("head", "head", Body((*over(rows, [norm(shape, "final_norm")]), *head), Extent())),
     )

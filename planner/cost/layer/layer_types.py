@@ -65,9 +65,17 @@ def _with_extra_predictions(model: Model, count: int) -> Body:
     last = model.layers[-1].body
     if not count:
         return last
-    block = next(layer.body for layer in reversed(model.layers) if layer.role == "block")
-    width = block.ops[0].width_in
+    block = _prediction_block(model)
+    width = next((op for op in block if op.name == "attention_norm"), block[0]).width_in
     merge = Op("mtp_merge", "matmul", 2 * width, width, parameters=2 * width * width)
     heads = [op for layer in model.layers if layer.role == "head" for op in layer.body.ops]
     shared = [replace(op, parameters=0, tied_parameters=0) for op in heads]
-    return Body(last.ops + (merge, *block.ops, *shared) * count, last.output)
+    return Body(last.ops + (merge, *block, *shared) * count, last.output)
+
+
+def _prediction_block(model: Model) -> tuple[Op, ...]:
+    """The last block with attention and, where a hybrid's attention is a block alone, the last block with an MLP."""
+    blocks = [layer.body.ops for layer in reversed(model.layers) if layer.role == "block"]
+    attention = next((ops for ops in blocks if any(op.attention for op in ops)), blocks[0])
+    with_mlp = [ops for ops in blocks if any(op.name == "mlp_add" for op in ops)]
+    return attention + with_mlp[0] if with_mlp and attention not in with_mlp else attention

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from planner.model.dimensions import Architecture
-from planner.model.families import encoders, gpt, llama, moe
+from planner.model.families import encoders, gpt, hybrid, llama, moe
 from planner.model.keys import Keys
 
-READERS: dict[str, Callable[[Keys], Architecture]] = gpt.READERS | llama.READERS | moe.READERS | encoders.READERS
+READERS: dict[str, Callable[[Keys], Architecture]] = (
+    gpt.READERS | llama.READERS | moe.READERS | hybrid.READERS | encoders.READERS
+)

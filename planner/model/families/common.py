@@ -8,6 +8,9 @@ from planner.model.keys import Keys
 
 COMPOSITE_ACTIVATIONS = ("gelu_new", "gelu_fast", "gelu_python", "gelu_accurate", "gelu_python_tanh")
 ACTIVATIONS = ("silu", "swish", "relu", "relu2", "gelu", "gelu_pytorch_tanh", "quick_gelu", "mish", "tanh")
+FULL = "full_attention"
+LINEAR = "linear_attention"
+_OLD_KINDS = {"mamba": LINEAR, "attention": FULL}
 
 
 def activation(keys: Keys, names: str, default: str) -> str:
@@ -23,15 +26,25 @@ def rope_number(keys: Keys, names: str, default: float) -> float:
     return keys.part("rope_parameters").number(names, keys.number(names, default)) or default
 
 
-def windows(keys: Keys, layers: int, window: int | None, slides: Callable[[int], bool]) -> tuple[int | None, ...]:
-    """Each block's window: by `layer_types`, or else by the family's pattern."""
-    kinds = keys.items("layer_types", str)
-    if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
-        keys.refuse(f"layer_types has {min(unknown)!r:.60}", "Use full_attention or sliding_attention.")
+def layer_kinds(
+    keys: Keys, layers: int, usual: Callable[[int], str], known: tuple[str, ...], names: str = "layer_types"
+) -> list[str]:
+    """Each block's kind: by the config's list, or else by the family's pattern."""
+    kinds = [_OLD_KINDS.get(kind, kind) for kind in keys.items(names, str)]
+    name = names.split()[0]
+    if unknown := set(kinds) - set(known):
+        keys.refuse(f"{name} has {min(unknown)!r:.60}", f"Use {' or '.join(known)}.")
     if kinds and len(kinds) != layers:
-        keys.refuse(f"layer_types names {len(kinds)} layers of {layers}", "Name every layer, or remove layer_types.")
-    sliding = [kind == "sliding_attention" for kind in kinds] or [slides(index) for index in range(layers)]
-    return tuple(window if each else None for each in sliding) if window and any(sliding) else ()
+        keys.refuse(f"{name} names {len(kinds)} layers of {layers}", f"Name every layer, or remove {name}.")
+    return kinds or [usual(index) for index in range(layers)]
+
+
+def windows(
+    keys: Keys, layers: int, window: int | None, slides: Callable[[int], bool], local: str = "sliding_attention"
+) -> tuple[int | None, ...]:
+    """Each block's window: by `layer_types`, or else by the family's pattern."""
+    kinds = layer_kinds(keys, layers, lambda index: local if slides(index) else FULL, (FULL, local))
+    return tuple(window if kind == local else None for kind in kinds) if window and local in kinds else ()
 
 
 def refuse_cross_attention(keys: Keys) -> None:

@@ -10,7 +10,7 @@ from planner.model.families.llama import Defaults, all_sliding, base, biased, qw
 from planner.model.keys import Keys
 
 
-def _experts(keys: Keys, shape: Architecture, count: int, top_k: int | None) -> Experts:
+def routed_experts(keys: Keys, shape: Architecture, count: int, top_k: int | None) -> Experts:
     """Experts in every block, as wide as the MLP."""
     count = keys.count("n_routed_experts num_local_experts num_experts", count)
     top_k = keys.count("num_experts_per_tok", top_k)
@@ -24,7 +24,7 @@ _MIXTRAL = Defaults(ffn=14336, kv_heads=8, positions=131072, rope_theta=1e6, nor
 
 def _mixtral(keys: Keys) -> Architecture:
     shape = all_sliding(base(keys, "mixtral", _MIXTRAL), keys.optional("sliding_window"))
-    return replace(shape, experts=_experts(keys, shape, 8, 2))
+    return replace(shape, experts=routed_experts(keys, shape, 8, 2))
 
 
 def _phimoe(keys: Keys) -> Architecture:
@@ -34,19 +34,21 @@ def _phimoe(keys: Keys) -> Architecture:
         norm="layer_norm",
         norm_vectors=2,
         head_bias=keys.flag("lm_head_bias"),
-        experts=_experts(keys, shape, 16, 2),
+        experts=routed_experts(keys, shape, 16, 2),
     )
 
 
 def _olmoe(keys: Keys) -> Architecture:
     shape = biased(keys, base(keys, "olmoe", Defaults(50304, 2048, 2048, 16, 16, positions=4096, norm_eps=1e-5)))
-    return replace(shape, qk_norm="full", experts=_experts(keys, shape, 64, 8))
+    return replace(shape, qk_norm="full", experts=routed_experts(keys, shape, 64, 8))
 
 
-def _qwen_experts(keys: Keys, shape: Architecture, count: int, top_k: int, ffn: int) -> Experts:
+def qwen_experts(keys: Keys, shape: Architecture, count: int, top_k: int, ffn: int) -> Experts:
     dense, step = set(keys.items("mlp_only_layers", int)), keys.count("decoder_sparse_step", 1)
     layers = tuple(index not in dense and (index + 1) % step == 0 for index in range(shape.layers))
-    return replace(_experts(keys, shape, count, top_k), ffn=keys.count("moe_intermediate_size", ffn), layers=layers)
+    return replace(
+        routed_experts(keys, shape, count, top_k), ffn=keys.count("moe_intermediate_size", ffn), layers=layers
+    )
 
 
 def _qwen2_moe(keys: Keys) -> Architecture:
@@ -57,18 +59,18 @@ def _qwen2_moe(keys: Keys) -> Architecture:
         shape,
         qkv_bias=keys.flag("qkv_bias", True),
         windows=windows(keys, shape.layers, qwen_window(keys), lambda index: index % 2 == 0 and index < last),
-        experts=replace(_qwen_experts(keys, shape, 60, 4, 1408), shared_ffn=shared_ffn, shared_gate=True),
+        experts=replace(qwen_experts(keys, shape, 60, 4, 1408), shared_ffn=shared_ffn, shared_gate=True),
     )
 
 
 def _qwen3_moe(keys: Keys) -> Architecture:
     shape = biased(keys, base(keys, "qwen3_moe", Defaults(151936, 2048, 6144, 24, 32, 4, positions=32768)))
     return replace(
-        all_sliding(shape, qwen_window(keys)), qk_norm="head", experts=_qwen_experts(keys, shape, 128, 8, 768)
+        all_sliding(shape, qwen_window(keys)), qk_norm="head", experts=qwen_experts(keys, shape, 128, 8, 768)
     )
 
 
-def _deepseek(keys: Keys, shape: Architecture, experts: Experts, ffn: int, shared: int, dense: int) -> Architecture:
+def deepseek(keys: Keys, shape: Architecture, experts: Experts, ffn: int, shared: int, dense: int) -> Architecture:
     ffn, dense = keys.count("moe_intermediate_size", ffn), keys.count("first_k_dense_replace", dense, least=0)
     period = keys.count("moe_layer_freq", 1)
     latent = Latent(
@@ -87,19 +89,21 @@ def _deepseek(keys: Keys, shape: Architecture, experts: Experts, ffn: int, share
     return replace(biased(keys, shape), kv_heads=shape.heads, head_dim=head_dim, latent=latent, experts=experts)
 
 
-def _grouped(keys: Keys, experts: Experts, groups: int, chosen: int) -> Experts:
+def grouped(keys: Keys, experts: Experts, groups: int, chosen: int) -> Experts:
     reach = (keys.optional("topk_group", chosen) or 1) / (keys.optional("n_group", groups) or 1)
     return replace(experts, reach=min(1, reach))
 
 
 def _deepseek_v2(keys: Keys) -> Architecture:
     shape = replace(base(keys, "deepseek_v2", Defaults(vocab=102400, head_dim=64)), mlp_bias=keys.flag("mlp_bias"))
-    return _deepseek(keys, shape, _grouped(keys, _experts(keys, shape, 64, None), 1, 1), ffn=1407, shared=2, dense=0)
+    return deepseek(
+        keys, shape, grouped(keys, routed_experts(keys, shape, 64, None), 1, 1), ffn=1407, shared=2, dense=0
+    )
 
 
 def _deepseek_v3(keys: Keys) -> Architecture:
     shape = base(keys, "deepseek_v3", Defaults(129280, 7168, 18432, 61, 128, head_dim=64, positions=4096))
-    return _deepseek(keys, shape, _grouped(keys, _experts(keys, shape, 256, 8), 8, 4), ffn=2048, shared=1, dense=3)
+    return deepseek(keys, shape, grouped(keys, routed_experts(keys, shape, 256, 8), 8, 4), ffn=2048, shared=1, dense=3)
 
 
 def _gpt_oss(keys: Keys) -> Architecture:
@@ -109,7 +113,7 @@ def _gpt_oss(keys: Keys) -> Architecture:
         shape,
         sinks=True,
         windows=windows(keys, shape.layers, keys.optional("sliding_window", 128), lambda index: index % 2 == 0),
-        experts=replace(_experts(keys, shape, 128, 4), bias=True),
+        experts=replace(routed_experts(keys, shape, 128, 4), bias=True),
     )
 
 

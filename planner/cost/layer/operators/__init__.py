@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from planner.cost.layer.operators.attention import SoftmaxAttention
 from planner.cost.layer.operators.elementwise import ELEMENTWISE
+from planner.cost.layer.operators.gating import GATING
 from planner.cost.layer.operators.kind import OpContext, OpCost, OperatorKind
 from planner.cost.layer.operators.matmul import Convolution, Matmul
 from planner.cost.layer.operators.routing import COMBINE, DISPATCH
+from planner.cost.layer.operators.scan import SCANS
+from planner.cost.layer.operators.sparse_attention import Indexer, SparseAttention
 from planner.errors import PlannerError
 from planner.model.graph import Op
 
@@ -16,7 +19,11 @@ KINDS: dict[str, OperatorKind] = {
     "attention": SoftmaxAttention(),
     "dispatch": DISPATCH,
     "combine": COMBINE,
+    "sparse_attention": SparseAttention(),
+    "indexer": Indexer(),
     **ELEMENTWISE,
+    **GATING,
+    **SCANS,
 }
 
 

@@ -25,6 +25,8 @@ def mean_keys(op: Op, job: Job) -> float:
     if job.mean_document_len and heads.keys.per_token:
         keys = min(keys, job.mean_document_len)
     window = min(heads.window or keys, keys)
+    if heads.chunked:  # whole chunks, and the one that is left over
+        return (keys // window * window**2 + (keys % window) ** 2) / keys / (1 + heads.causal)
     return window - window**2 / (2 * keys) if heads.causal else window
 
 

@@ -101,6 +101,7 @@ class OperatorKind(ABC):
     has_weight_matrix = False  # it multiplies its rows by width_in × width_out weights, and saves them before it runs
     takes_traced_bytes = True  # what it saves does not depend on the kernel that the job chooses, so a trace tells
     is_norm = False
+    unmeasured: str | None = None  # its name in a caveat, if no measured run has checked its price
 
     @abstractmethod
     def cost(self, op: Op, context: OpContext) -> OpCost:
