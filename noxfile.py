@@ -17,6 +17,7 @@ CHECKS = Path("tests/trainers")
 TRANSFORMERS = "transformers==5.27.1"
 HUGGING_FACE = ("accelerate==1.16.0", TRANSFORMERS, "peft")
 QUICK_AND_OFFLINE = {"TORCHDYNAMO_DISABLE": "1", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+QUICK_AND_OFFLINE |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 QUICK_AND_OFFLINE |= {"PYTHONDONTWRITEBYTECODE": ""}  # the packages are installed uncompiled
 USUAL_TORCH = "torch==2.13.0"
 NEW_TORCH = "torch==2.15.0"  # torchtitan 0.4 needs it
@@ -64,7 +65,7 @@ def install_new(session, trainer):
 
 
 def seeded_exports(session, release, count):
-    folder = Path(session.create_tmp()) / release
+    folder = Path(session.create_tmp()) / release.partition("==")[0]
     shutil.rmtree(folder, ignore_errors=True)
     session.run(sys.executable, CHECKS / "seeded.py", release, *session.posargs or [str(count)], folder, external=True)
     return folder

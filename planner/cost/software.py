@@ -9,6 +9,7 @@ from importlib.resources import files
 from typing import Any, Literal
 
 from planner.cluster.device import Device
+from planner.model.graph import Op
 from planner.plan.job import AttentionKernel, Job
 
 GENERIC = "generic"
@@ -22,6 +23,7 @@ class Software:
     # Kernels
     eager: tuple[str, ...] = ()  # operator kinds that run as elementary PyTorch operators
     fused_matmuls: bool = True  # q, k and v are one matmul, and so are gate and up
+    fused_qkv: bool = False  # q, k and v are one matmul, even if gate and up are not
     fused_softmax: bool = False  # unfused attention scales, masks and normalises its scores in one kernel
     fused_bias: bool = True  # fused attention takes ALiBi and relative-position tables
     fused_accumulation: bool = False  # a weight's gradient is added to its buffer by the matmul itself
@@ -29,16 +31,28 @@ class Software:
     cudnn_attention: bool = False  # where the device has it; otherwise FlashAttention-2
     wrapped_kernels: bool = False  # kernels are launched from autograd functions written in Python
     compiles_loss: bool = True  # torch.compile covers the loss, and not only the blocks
+    compiles_regions: bool = False  # it always compiles the loss and the kinds that are not `eager`, and never a block
+    fused_loss_in_fp32: bool = False  # the fused loss is a few kernels on an fp32 copy of the logits, which it saves
+    flex_attention: bool = False  # it runs context parallelism and latent attention on FlexAttention
     selective: Literal["attention", "modules", "matmuls", "alternate"] = "matmuls"  # see layer/activations.py
     early_stop: bool = False  # recomputation ends at the last tensor that the backward pass needs
     # State
     sharding: Literal["fsdp", "zero"] = "fsdp"  # fp32 shards cast when gathered, or 16-bit weights with a master copy
     fp32_gradients: tuple[str, ...] = ()  # the 16-bit types beside which gradients are kept and reduced in fp32
+    tp_reduces_fp32: bool = False  # beside tensor parallelism, at any precision
+    always_fsdp: bool = False  # zero 0 is FSDP with one shard, and not DDP under autocast
+    defers_copies_reduction: bool = False  # FSDP sums over the copies once a step, and not after each micro-batch
+    regathers_embedding: bool = False  # FSDP frees it after the forward pass, as it does a block
+    chunked_head_gathers: int = 0  # further gathers of the head under the chunked loss
+    gathers_quantised: bool = True  # fp8 weights are cast before they are gathered
+    # Whole gradients wait in a queue for their reduction at zero 2 and 3: two blocks', and at least so many elements.
+    queued_gradients: float | None = None
     gradient_buffer: bool = False  # gradients live in one buffer that is never freed
     second_gradients: bool = False  # the 16-bit gradients are kept beside the fp32 ones
     scatters_gradients: bool = True  # sharded gradients are reduce-scattered, and not all-reduced whole
     bucket_elements: float = 25 * 2**20 / 4
     bucket_copies: int = 0  # buckets held beside the gradients
+    buckets_first_chunk_only: bool = False  # each other chunk of a pipeline is exchanged whole
     overlap_gather: bool = False  # zero 1 gathers the updated weights under the next forward pass
     # Model parallelism
     dtensor: bool = False
@@ -46,6 +60,8 @@ class Software:
     split_vocabulary: bool = True  # the embedding, the head and the loss are split over tp
     overlap_input_gradient: bool = False  # a split matmul reduces its input's gradient under its weight's
     regather_inputs: bool = False  # under sequence parallelism a matmul saves its share and gathers it again
+    gathers_context: bool = False  # context parallelism gathers all keys and values before attention, and has no ring
+    fp32_context_gradients: bool = False  # and sums their gradients in fp32
     scatter_sends: bool = False  # each tensor rank sends a share of a stage's output
     overlap_sends: bool = False  # in an interleaved schedule
     reuses_gathers: bool = True  # gathered activations go to one buffer, and not to a new tensor each time
@@ -56,6 +72,11 @@ class Software:
     # Evidence
     validated: Literal["clusters", "one-device", "no"] = "no"  # the measurements that it was checked against
     frameworks: dict[str, list[int]] = field(default_factory=dict)  # those it describes, with first and last year
+
+    def matmuls_in(self, op: Op) -> int:
+        """The separate matmuls that it runs an operator as."""
+        is_fused = self.fused_matmuls or op.experts or (self.fused_qkv and op.name == "qkv")
+        return 1 if is_fused else op.parts
 
     def keeps_fp32_gradients(self, job: Job) -> bool:
         """Whether gradients are accumulated and reduced in fp32."""

@@ -56,7 +56,10 @@ class Workload:
     ) -> None:
         self.model = model
         self.software = software
-        self.job = job.model_copy(update={"attention": job.attention or software.attention_on(cluster.device)})
+        attention = job.attention or software.attention_on(cluster.device)
+        self.job = job.model_copy(
+            update={"attention": attention, "compile": job.compile and not software.compiles_regions}
+        )
         self.constants = constants or fitted_constants()
         self.calibration = cluster.calibration
         self.seq_len = job.seq_len or 0
@@ -66,6 +69,12 @@ class Workload:
         self.results: dict[Callable[..., Any], dict[Any, Any]] = defaultdict(dict)
         # Under autocast the stream is fp32 if it starts from a table of weights, and not if from a matmul.
         self._from_table = any(op.kind in ("embedding", "add") for op in model.layers[0].body.ops)
+
+        # Transformer Engine switches its tp overlap off in a model with latent attention. Before Blackwell, tp and cp
+        # overlap only in one CUDA queue, where FSDP and the experts' overlap need several.
+        is_latent = any(each.value_dim != each.head_dim for each in model.attentions)
+        self.can_overlap_tp = not (software.transformer_engine and is_latent)
+        self.needs_one_queue = software.transformer_engine and cluster.device.architecture != "blackwell"
 
         host_scale = self.calibration.host_scale
         self.collective_launch_s = self.constants.collective_launch_s * host_scale
@@ -123,6 +132,7 @@ class Workload:
             sequence_parallel=layout.sequence_parallel and tp > 1,
             autocast=uses_autocast(self.software, self.job, layout.zero),
             loss=layout.loss if layer_type.has_loss else "plain",
+            whole_gradients=layout.zero < 2 or not self.software.fused_accumulation,
         )
         input_bytes = self.cut_bytes(layer_type.input.at(self.seq_len), layout)
         dense = self._dense_work(layer_type, kernels, shard, input_bytes)

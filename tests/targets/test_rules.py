@@ -68,7 +68,6 @@ def test_experts_need_more_ranks_than_there_are(cli, save):
         ("deepseek-v3", "megatron", "ep=256,dispatcher=deepep", ("--nodes", 32), "ep × etp is 256"),
         ("qwen3-30b-a3b", "torchtitan", "tp=2,ep=1", (), "at least tp=2"),
         ("t5-small", "megatron", "pp=2", (), "T5"),
-        ("llama-3.1-8b", "megatron", "tp=2,zero=3", (), "CUDA_DEVICE_MAX_CONNECTIONS"),
         ("llama-3.1-8b", "megatron", "pp=4,virtual_stages=2", ("--global-batch", 12), "groups of pp=4"),
         ("llama-3.1-8b", "megatron", "pp=2,schedule=gpipe", (), "schedule=gpipe"),
         ("llama-3.1-8b", "megatron", "zero=1", ("--set", "job.optimizer=muon"), "muon"),

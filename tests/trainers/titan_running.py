@@ -120,6 +120,10 @@ def run_rank(case, rank, port):
 
 def take_steps(case):
     """From the weights in HF_ASSETS, so the first loss must be that of transformers."""
+    if case.layout.pp > 1 and torch.__version__ < "2.14":
+        assert "torch>=2.14" in (case.folder / "launch.sh").read_text()
+        print(f"  {case.folder.name}: no step, since the export asks for a newer PyTorch", flush=True)
+        return
     os.environ["HF_HOME"] = str(case.folder / "cache")
     port = free_port()
     in_processes(case, [(write_assets, case)])

@@ -38,6 +38,10 @@ class Traffic(TorchDispatchMode):
             if whole_bytes > SCALARS_BYTES and ranks_of(arguments) > 1:
                 self.calls[operation] += 1
                 self.bytes[operation] += whole_bytes
+        elif name.startswith("cplib::flexcpallgather"):  # one operator hides a call for the keys and one for the values
+            operation = "reduce_scatter" if "backward" in name else "all_gather"
+            self.calls[operation] += 2
+            self.bytes[operation] += max(size_bytes(arguments), size_bytes(result))
         return result
 
 

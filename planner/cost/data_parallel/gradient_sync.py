@@ -14,7 +14,14 @@ from planner.cost.data_parallel.compression import CODECS, Bucket
 from planner.cost.data_parallel.gradient_tensors import tensors_of
 from planner.cost.data_parallel.sharding import copies_reduction, shards_reduction
 from planner.cost.layer.roofline import Kernels
-from planner.cost.memory.model_state import Sharding, WeightSplit, gathers_each_pass, gradient_bytes, reduces_each_pass
+from planner.cost.memory.model_state import (
+    Sharding,
+    WeightSplit,
+    gathers_each_pass,
+    gradient_bytes,
+    is_under_fsdp,
+    reduces_each_pass,
+)
 from planner.cost.network.process_groups import Call, Placement
 from planner.cost.pricing import Pricing
 from planner.cost.workload import Workload, cached
@@ -77,7 +84,7 @@ def step_traffic(pricing: Pricing, placement: Placement, layout: Layout, dense: 
     reductions = []
     gathers = []
     for elements, sharing in ((dense, placement.dense), (routed, placement.routed)):
-        if not elements or (each_pass and software.sharding == "fsdp"):
+        if not elements or (each_pass and software.sharding == "fsdp" and not software.defers_copies_reduction):
             continue
         buckets = ceil(elements / bucket_elements(pricing, layout))
         size = elements / buckets
@@ -129,19 +136,18 @@ def bucket_elements(pricing: Pricing, layout: Layout) -> float:
     software = pricing.software
     if layout.bucket_mib:
         return layout.bucket_mib * 2**20 / gradient_bytes(software, pricing.job, layout)
-    if software.sharding == "fsdp" and layout.zero:  # one block at a time
-        blocks = (layer_type for layer_type in pricing.type_counts if layer_type.role == "block")
-        return max(
-            1,
-            *(
-                counts.trained
-                for layer_type in blocks
-                for counts in pricing.parameters(layer_type, WeightSplit.of(layout))
-            ),
-        )
+    if is_under_fsdp(software, layout.zero):  # one block at a time
+        return block_elements(pricing, layout)
     if software.gradient_buffer and not layout.overlap_grads and not software.bucket_copies:
         return float(2**40)  # the whole buffer at once
     return max(software.bucket_elements, DEFAULT_BUCKET_PER_RANK * layout.replicas * software.overlap_gather)
+
+
+def block_elements(pricing: Pricing, layout: Layout) -> float:
+    """The gradients of the largest block on one rank, its experts' or the rest."""
+    split = WeightSplit.of(layout)
+    blocks = (layer_type for layer_type in pricing.type_counts if layer_type.role == "block")
+    return max(1, *(counts.trained for layer_type in blocks for counts in pricing.parameters(layer_type, split)))
 
 
 def overlaps_gather(pricing: Pricing, layout: Layout) -> bool:

@@ -50,7 +50,10 @@ def sharded(
     state = workload.state(layer_type, placement, sharding)
     owned = workload.parameters(layer_type, sharding.split)
     has_backward = layer_type.training != "frozen"
-    regathers = frees and has_backward and (layer_type.role == "block" or software.sharding == "zero")
+    is_embedding_freed = layer_type.role == "input" and software.regathers_embedding and not workload.model.tied
+    regathers = (
+        frees and has_backward and (layer_type.role == "block" or software.sharding == "zero" or is_embedding_freed)
+    )
     calls = _calls(workload, layer_type, placement, sharding, regathers)
     # A whole gradient in the type that it is computed in, and its copy in the type that it is reduced in.
     whole_gradient_bytes = owned.trained * (workload.element_bytes + gradient_bytes(software, workload.job, sharding))
@@ -116,16 +119,19 @@ def _calls(
         return calls
     for counts, sharing in zip(owned, (placement.dense, placement.routed), strict=True):
         whole_bytes = counts.trained * workload.element_bytes + counts.frozen_bytes
-        whole_bytes -= counts.quantised if counts.trained else 0  # fp8 weights are cast before they are gathered
+        whole_bytes -= counts.quantised if counts.trained and software.gathers_quantised else 0
         if whole_bytes and gathers_each_pass(software, sharding):
             calls.gather.append(Call("weights", "all_gather", sharing.shards, whole_bytes, algorithm))
             if regathers:
                 group = sharing.local if sharding.local_weights else sharing.shards
                 calls.regather.append(Call("weights", "all_gather", group, whole_bytes, algorithm))
+            if layer_type.has_loss and sharding.chunked_loss:
+                calls.regather.extend(calls.gather[-1:] * software.chunked_head_gathers)
         if counts.trained:
             size_bytes = counts.trained * gradient_bytes(software, workload.job, sharding)
             calls.reduce.append(shards_reduction(software, sharding, sharing.shards, size_bytes))
-            if software.sharding == "fsdp" and sharing.copies.ranks > 1 and sharding.sync not in PERIODIC:
+            sums_copies = software.sharding == "fsdp" and not software.defers_copies_reduction
+            if sums_copies and sharing.copies.ranks > 1 and sharding.sync not in PERIODIC:
                 calls.reduce.append(copies_reduction(sharding, sharing.copies, size_bytes / sharing.shards.ranks))
     return calls
 

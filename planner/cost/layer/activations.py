@@ -92,14 +92,29 @@ def _own_modules(context: OpContext) -> frozenset[str]:
     return frozenset(scores + cheap)
 
 
+def _fused_norms(part: PricedOps) -> set[int]:
+    """The places of the norms that Transformer Engine runs inside the matmul after them, and so cannot recompute alone.
+
+    Those before latent attention and before a router are modules of their own.
+    """
+    if not part.context.software.transformer_engine:
+        return set()
+    ops = [each.op for each in part.priced]
+    latent = RECOMPUTABLE["latent"]
+    own_norm = {*latent.ops, "q"} if latent.is_in(ops) else set()
+    return {index - 1 for index, op in enumerate(ops) if op.split == "column" and op.name not in own_norm}
+
+
 def _dropping_modules(part: PricedOps, names: frozenset[str]) -> Retained:
     shares, held_bytes = [], 0.0
     latent = "latent" in names and RECOMPUTABLE["latent"].is_in([each.op for each in part.priced])
     dropped_input = False
-    for op, cost, _ in part.priced:
+    fused = _fused_norms(part)
+    for index, (op, cost, _) in enumerate(part.priced):
         scores = op.kind == "attention" and "attention" in names
         cheap = "norms" in names and (
-            (op.kind in ("layer_norm", "rms_norm") and op.split == "none") or (bool(op.experts) and op.split == "local")
+            (op.kind in ("layer_norm", "rms_norm") and op.split == "none" and index not in fused)
+            or (bool(op.experts) and op.split == "local")
         )
         shares.append(float(scores or cheap or (latent and (op.name in ("q_up", "kv_up") or op.kind == "rope"))))
         if op.kind == "attention" and (scores or latent):

@@ -25,10 +25,12 @@ class ModelTraffic(NamedTuple):
     overlap_experts: bool
     dispatcher: str
     algorithms: Algorithms
+    several_queues: bool
 
     @classmethod
     def of(cls, layout: Layout) -> ModelTraffic:
-        return cls(layout.overlap_tp, layout.overlap_experts, layout.dispatcher, Algorithms.of(layout))
+        several_queues = layout.tp * layout.cp > 1 and (layout.zero > 1 or layout.overlap_experts)
+        return cls(layout.overlap_tp, layout.overlap_experts, layout.dispatcher, Algorithms.of(layout), several_queues)
 
 
 class Waits(NamedTuple):
@@ -141,7 +143,9 @@ def _waits(
         call = Call(cause, transfer.op, group, size_bytes, traffic.algorithms.for_op(transfer.op), transfer.times)
         time_s = call.time_s
         wait_s = overlapped_s(time_s, transfer.cover_s * transfer.times, workload.contention(group))
-        if traffic.overlap_tp and transfer.matmul_s:
+        if traffic.several_queues and workload.needs_one_queue and cause != "expert":
+            wait_s = time_s  # nothing makes it start before the kernel that would cover it
+        elif traffic.overlap_tp and workload.can_overlap_tp and transfer.matmul_s:
             wait_s = min(wait_s, overlapped_s(time_s, transfer.matmul_s, constants.tp_overlap_loss))
         waits_s[cause] += wait_s
         blocking[cause] = group

@@ -45,6 +45,7 @@ class Sharding(NamedTuple):
     sync: str
     in_network: str
     algorithms: Algorithms
+    chunked_loss: bool
 
     @classmethod
     def of(cls, layout: Layout) -> Sharding:
@@ -58,7 +59,12 @@ class Sharding(NamedTuple):
             layout.sync,
             layout.in_network,
             Algorithms.of(layout),
+            layout.loss == "chunked",
         )
+
+    @property
+    def tp(self) -> int:
+        return self.split.tp
 
     @property
     def offloads_optimizer(self) -> bool:
@@ -121,15 +127,21 @@ def parameters_of(
     return Parameters(trained, total, frozen_bytes, quantised, job.adapter_rank)
 
 
+def is_under_fsdp(software: Software, zero: int) -> bool:
+    return software.sharding == "fsdp" and (zero > 0 or software.always_fsdp)
+
+
 def uses_autocast(software: Software, job: Job, zero: int) -> bool:
     """Whether the weights stay in fp32, as they do without FSDP to cast them."""
-    return software.sharding == "fsdp" and zero == 0 and job.arithmetic.is_mixed
+    return software.sharding == "fsdp" and not is_under_fsdp(software, zero) and job.arithmetic.is_mixed
 
 
 def gradient_bytes(software: Software, job: Job, keys: Layout | Sharding) -> int:
     """The bytes of one element of the gradients, as they are reduced."""
     if keys.compression == "bf16" and software.gradient_buffer:  # the buffer itself is narrower
         return 2
+    if software.tp_reduces_fp32 and keys.tp > 1:
+        return 4
     return 4 if software.keeps_fp32_gradients(job) or uses_autocast(software, job, keys.zero) else 2
 
 
@@ -137,7 +149,7 @@ def gathers_each_pass(software: Software, sharding: Sharding) -> bool:
     """Whether weights are gathered for every micro-batch. FSDP in a pipeline keeps them for the whole step."""
     if software.sharding == "zero":
         return sharding.zero == 3
-    return sharding.zero >= 1 and not sharding.split.pipelined
+    return is_under_fsdp(software, sharding.zero) and not sharding.split.pipelined
 
 
 def reduces_each_pass(software: Software, sharding: Sharding) -> bool:
@@ -194,7 +206,7 @@ def _under_fsdp(counts: Parameters, sharing: Sharing, software: Software, job: J
     shards = sharing.shards.ranks
     weight_bytes = (4 * counts.trained + counts.frozen_bytes) / shards
     gradients = 4 * counts.trained / shards
-    if sharding.zero and not gathers_each_pass(software, sharding):
+    if is_under_fsdp(software, sharding.zero) and not gathers_each_pass(software, sharding):
         weight_bytes += counts.trained * job.arithmetic.element_bytes + counts.frozen_bytes
         gradients += counts.trained * gradient_bytes(software, job, sharding)
     elif not sharding.zero and sharding.split.pipelined and sharding.replicated:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from planner.cost.data_parallel.gradient_sync import bucket_elements
+from planner.cost.data_parallel.gradient_sync import block_elements, bucket_elements
 from planner.cost.memory.model_state import WeightSplit, gradient_bytes
 from planner.cost.network.nccl_links import PCIE
 from planner.cost.network.process_groups import Group, Placement
@@ -32,13 +32,7 @@ def overhead_of(pricing: Pricing, placement: Placement, layout: Layout) -> Overh
     """What a stage's device holds whatever its layers are."""
     constants = pricing.constants
     software = pricing.software
-    buckets = 0.0
-    if software.bucket_copies and layout.replicas > 1:
-        copies = software.bucket_copies if layout.overlap_grads else 1
-        split = WeightSplit.of(layout)
-        trained = sum(count * pricing.parameters(each, split).trained for each, count in pricing.type_counts.items())
-        elements = min(bucket_elements(pricing, layout), trained / layout.pp)
-        buckets = copies * elements * gradient_bytes(software, pricing.job, layout)
+    buckets = _waiting_gradients(pricing, layout) * gradient_bytes(software, pricing.job, layout)
     outside = (constants.context_gib + pricing.cluster.calibration.memory_offset_gib) * GIB
     outside += sum(communicator_bytes(pricing, group) for group in (*placement.groups, pricing.links(layout)[0]))
     outside += DEEPEP_BUFFER_BYTES * (layout.dispatcher == "deepep")
@@ -48,6 +42,22 @@ def overhead_of(pricing: Pricing, placement: Placement, layout: Layout) -> Overh
     if layout.sequence_parallel and not software.reuses_gathers:  # freed only when the device catches up with the host
         slack += constants.lingering * pricing.model.blocks / layout.pp * _gathered_bytes(pricing, layout)
     return Overhead(buckets, slack, max(0, outside))
+
+
+def _waiting_gradients(pricing: Pricing, layout: Layout) -> float:
+    """The elements that wait for their reduction in buckets or a queue, beside the gradients that the rank keeps."""
+    software = pricing.software
+    is_queued = software.queued_gradients is not None and layout.zero >= 2
+    if not is_queued and not (software.bucket_copies and layout.replicas > 1):
+        return 0
+    split = WeightSplit.of(layout)
+    trained = sum(count * pricing.parameters(each, split).trained for each, count in pricing.type_counts.items())
+    if not is_queued:
+        copies = software.bucket_copies if layout.overlap_grads else 1
+        return copies * min(bucket_elements(pricing, layout), trained / layout.pp)
+    block = block_elements(pricing, layout)
+    queued = min(max(software.queued_gradients or 0, 2 * block), trained / layout.pp)
+    return max(0, queued - block * (layout.zero == 3))  # at zero 3 a layer's working set has one block's
 
 
 def communicator_bytes(pricing: Pricing, group: Group) -> float:

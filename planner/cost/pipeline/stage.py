@@ -107,7 +107,8 @@ def stage_cost(pricing: Pricing, layout: Layout, rank: int, placement: Placement
     forward: list[Ready] = []
     if layout.overlap_grads and (traffic.reductions or traffic.gathers):
         shares = {layer_type: parameters.trained / (dense + routed) for layer_type, parameters in owned.items()}
-        backward, forward = _readiness(chunks, pipeline, shares)
+        bucketed = int(rank == 0) if pricing.software.buckets_first_chunk_only else len(chunks)
+        backward, forward = _readiness(chunks, pipeline, shares, bucketed)
     if not gradient_sync.overlaps_gather(pricing, layout):
         forward = []
     network_share = _network_share(chunks)
@@ -137,19 +138,22 @@ def _network_share(chunks: Sequence[Chunk]) -> float:
 
 
 def _readiness(
-    chunks: Sequence[Chunk], pipeline: Pipeline, shares: dict[LayerType, float]
+    chunks: Sequence[Chunk], pipeline: Pipeline, shares: dict[LayerType, float], bucketed: int
 ) -> tuple[list[Ready], list[Ready]]:
     """Per layer, the backward compute left when its gradient is whole, and the forward compute before it is needed.
 
     A gradient is whole after the last micro-batch. The earlier chunks then still have a group of them to do.
+    The first `bucketed` chunks are exchanged layer by layer, and each of the others whole.
     """
     backward = []
     forward = []
     backward_s = forward_s = 0.0
-    for chunk in chunks:
+    for index, chunk in enumerate(chunks):
+        chunk_backward_s = backward_s
+        chunk_forward_s = forward_s
         for layer_type, cost in chunk.layers:
-            backward.append(Ready(shares[layer_type], backward_s))
-            forward.append(Ready(shares[layer_type], forward_s))
+            backward.append(Ready(shares[layer_type], backward_s if index < bucketed else chunk_backward_s))
+            forward.append(Ready(shares[layer_type], forward_s if index < bucketed else chunk_forward_s))
             backward_s += cost.backward_s
             forward_s += cost.forward_s
         backward_s += (pipeline.group - 1) * chunk.backward_s

@@ -17,7 +17,7 @@ from planner.cost.layer.layer_types import LayerType
 from planner.cost.layer.passes import passes_of
 from planner.cost.layer.roofline import Kernels
 from planner.cost.memory import overhead
-from planner.cost.memory.model_state import Sharding
+from planner.cost.memory.model_state import Sharding, uses_autocast
 from planner.cost.network.process_groups import BEST, FORCED_OPS, ModelGroups, Placement
 from planner.cost.overlap import paced_s
 from planner.cost.pricing import Pricing
@@ -106,7 +106,7 @@ class Tables:
         """The pass table of every layout with these keys."""
         names = ("tp", "cp", "cp_kind", "ep", "etp", "micro_batch", *SWITCHES)
         shape = {name: keys[name] for name in names if name in keys}
-        is_sharded = keys.get("zero") != 0 or self.pricing.software.sharding == "zero"  # else it runs under autocast
+        is_sharded = keys.get("zero") != 0 or not uses_autocast(self.pricing.software, self.pricing.job, zero=0)
         pp = keys["pp"] if self.pricing.cluster.groups else 1
         return self._pass_table(pp, zero=int(is_sharded), **shape)
 

@@ -16,7 +16,6 @@ from planner.targets.megatron.rules import (
     MEGATRON,
     cudnn_trains_latent_attention,
     has_grouped_matmuls,
-    shares_one_queue,
 )
 from planner.targets.target import Case
 
@@ -59,11 +58,19 @@ def export(case: Case, assignment: Assignment) -> Export:
 
 
 def _environment(case: Case) -> dict[str, str | None]:
-    queues = "1" if shares_one_queue(case) else "32" if case.layout.overlap_experts else None
-    variables = {"CUDA_DEVICE_MAX_CONNECTIONS": queues}
+    variables = {"CUDA_DEVICE_MAX_CONNECTIONS": _cuda_queues(case)}
     if _overlaps_without_multicast(case):
         variables["UB_SKIPMC"] = "1"
     return variables
+
+
+def _cuda_queues(case: Case) -> str | None:
+    """Before Blackwell tp and cp overlap only in one queue. FSDP and the experts' overlap need several, and prevail."""
+    layout = case.layout
+    if layout.overlap_experts:
+        return "32"
+    older = any(device.architecture != "blackwell" for device in case.cluster.device_kinds)
+    return "1" if older and layout.tp * layout.cp > 1 and layout.zero < 2 else None
 
 
 def _overlaps_without_multicast(case: Case) -> bool:

@@ -32,6 +32,7 @@ RELEASES = (
     ),
     MegatronRelease(
         "0.16.1",
+        software="megatron-0.16",
         container="NGC's PyTorch container 25.11",
         scales_rope_as_told=False,
         has_latent_epsilon=False,

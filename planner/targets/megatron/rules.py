@@ -20,12 +20,6 @@ GELUS = ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
 DEEPEP_RANKS = (2, 4, 8, 16, 32, 64, 128, 144, 160)  # those that DeepEP 1.2.1 has both kernels and settings for
 
 
-def shares_one_queue(case: Case) -> bool:
-    """Before Blackwell, tp and cp overlap only under CUDA_DEVICE_MAX_CONNECTIONS=1."""
-    older = any(device.architecture != "blackwell" for device in case.cluster.device_kinds)
-    return older and case.layout.tp * case.layout.cp > 1
-
-
 def has_grouped_matmuls(cluster: Cluster) -> bool:
     return all(device.architecture not in ("volta", "turing") for device in cluster.device_kinds)
 
@@ -161,16 +155,11 @@ def _sharding_suits_the_optimizer(case: Case) -> str | None:
     return None
 
 
-@reads("dp", "tp", "pp", "cp", "zero", "shard_size", "overlap_grads", "overlap_experts")
+@reads("dp", "pp", "cp", "zero", "shard_size", "overlap_grads", "overlap_experts")
 def _fsdp_stands_alone(case: Case) -> str | None:
     layout = case.layout
     if layout.zero < 2:
         return None
-    if shares_one_queue(case):
-        return (
-            "Before Blackwell, tp and cp need CUDA_DEVICE_MAX_CONNECTIONS=1, which Megatron's FSDP forbids. "
-            "Use zero=1, or tp=1 and cp=1."
-        )
     if layout.pp > 1 or layout.shard_size != layout.replicas or not layout.overlap_grads or layout.overlap_experts:
         return (
             "Megatron's FSDP (zero 2 and 3) is exported with pp=1, shard_size = dp × cp, overlap_grads=true and "
@@ -207,14 +196,12 @@ def _rank_order_suits_the_experts(case: Case) -> str | None:
     return None
 
 
-@reads("tp", "pp", "cp", "ep", "virtual_stages", "recompute", "recompute_layers", "overlap_experts", "offload")
+@reads("pp", "ep", "virtual_stages", "recompute", "recompute_layers", "overlap_experts", "offload")
 def _expert_overlap_has_a_partner(case: Case) -> str | None:
     layout, job = case.layout, case.job
     if not layout.overlap_experts:
         return None
-    if shares_one_queue(case):
-        need = "several CUDA queues, where tp and cp before Blackwell need exactly one"
-    elif layout.ep == 1 or (layout.pp > 1 and layout.virtual_stages == 1):
+    if layout.ep == 1 or (layout.pp > 1 and layout.virtual_stages == 1):
         need = "ep above 1, and an interleaved schedule if there is a pipeline"
     elif layout.recompute in ("full", "mixed") or layout.recompute_layers or layout.offload == "activations":
         need = "recompute=none or selective, and activations on the device"

@@ -116,7 +116,8 @@ def _rope(shape: Architecture, scaling: RopeScaling | None) -> dict[str, Any]:
 
 
 def _requirements(case: Case, shape: Architecture) -> Iterator[Requirement]:
-    yield Requirement("torch", "torch", release_of(case.job).least_torch)
+    release = release_of(case.job)
+    yield Requirement("torch", "torch", release.least_pipeline_torch if case.layout.pp > 1 else release.least_torch)
     if _attention_backend(case, shape) == "varlen" and case.cluster.device.architecture in FLASH_ATTENTION:
         yield FLASH_ATTENTION[case.cluster.device.architecture]
     if case.job.precision == "fp8":

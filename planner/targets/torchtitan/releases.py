@@ -12,6 +12,7 @@ from planner.targets.target import Release, release_for
 class TorchtitanRelease(Release):
     template: str  # of the recipe, whose format changes with each release
     least_torch: str
+    least_pipeline_torch: str  # its trainer hands the schedule micro-batches that are already split
     compiles_blocks: bool  # under job.compile; otherwise it compiles some regions, whatever the job says
     splits_experts_by_tp: bool  # if ep is 1
     has_balance_loss: bool  # otherwise every router is balanced by a selection bias
@@ -25,6 +26,7 @@ RELEASES = (
         precisions_lacked=("fp8",),
         template="torchtitan/recipe-0.4.py.j2",
         least_torch="2.15",
+        least_pipeline_torch="2.15",
         compiles_blocks=False,
         splits_experts_by_tp=False,
         has_balance_loss=True,
@@ -35,6 +37,7 @@ RELEASES = (
         software="torchtitan-0.3",
         template="torchtitan/recipe-0.3.py.j2",
         least_torch="",
+        least_pipeline_torch="2.14",
         compiles_blocks=True,
         splits_experts_by_tp=True,
         has_balance_loss=False,

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from planner.cost.layer.operators.elementwise import Streams
 from planner.cost.layer.operators.kind import OpContext, OpCost, OperatorKind, Transfer
 from planner.model.graph import Attention, Op
-from planner.plan.job import Job
+from planner.plan.job import AttentionKernel, Job
 
 # The backward pass has five matmuls to the forward's two, as it computes the scores again.
 FUSED_BACKWARD_RATIO = 2.5
@@ -52,31 +52,54 @@ class SoftmaxAttention(OperatorKind):
         return int(not is_unfused(op, context))
 
     def transfers(self, op: Op, cost: OpCost, context: OpContext) -> Iterator[Transfer]:
-        if context.shard.cp > 1:
+        if _gathers_context(context):
+            yield from _gathered(op, context)
+        elif context.shard.cp > 1:
             yield from _ring(op, cost, context) if context.shard.ring else _all_to_all(op, context)
+
+
+def _gathers_context(context: OpContext) -> bool:
+    return context.shard.cp > 1 and context.software.gathers_context
+
+
+def _kv_elements(op: Op, context: OpContext) -> float:
+    """The keys and values of one rank's share of the sequence."""
+    heads = heads_of(op)
+    return context.shape(op).rows * max(heads.kv_heads / context.shard.tp, 1) * (heads.head_dim + heads.value_dim)
+
+
+def _kernel(op: Op, context: OpContext) -> AttentionKernel:
+    """FlexAttention is a Triton kernel of FlashAttention-2's design, and is taken to run at its rate."""
+    assert context.job.attention
+    heads = heads_of(op)
+    is_flex = context.software.flex_attention and (context.shard.cp > 1 or heads.value_dim != heads.head_dim)
+    return "flash2" if is_flex else context.job.attention
 
 
 def _fused(op: Op, context: OpContext) -> OpCost:
     """One kernel a pass. A ring runs it once for each block of keys, and merges the outputs."""
-    assert context.job.attention
     kernels = context.kernels
     shard = context.shard
     heads = heads_of(op)
     rows, width_in, width_out = context.shape(op)
-    steps = shard.cp if shard.ring else 1
+    gathers = _gathers_context(context)
+    steps = shard.cp if shard.ring and not gathers else 1
     keys = mean_keys(op, context.job) + kernels.constants.edge_keys * steps
     scores = rows * keys * heads.heads / shard.tp
     score_flops = 2 * (heads.head_dim + heads.value_dim) + kernels.constants.score_flops * (1 + heads.dropout)
-    math_s = scores * score_flops / kernels.attention_flops_per_s(context.job.attention)
+    math_s = scores * score_flops / kernels.attention_flops_per_s(_kernel(op, context))
 
     input_bytes = rows * width_in * kernels.element_bytes
     output_bytes = rows * width_out * kernels.element_bytes
     launches = 2 * steps
     reordered_bytes = 0.0
-    if shard.cp > 1:
+    others_bytes = 0.0  # the other ranks' keys and values, which the kernel saves and makes gradients for
+    if gathers:
+        others_bytes = (shard.cp - 1) * _kv_elements(op, context) * kernels.element_bytes
+    elif shard.cp > 1:
         launches += 4 * steps
         reordered_bytes = 3 * output_bytes * steps if shard.ring else 4 * input_bytes
-    backward_bytes = reordered_bytes + 2 * (input_bytes + output_bytes)
+    backward_bytes = reordered_bytes + 2 * (input_bytes + output_bytes + others_bytes)
     # The next matmul saves the output, unless it keeps another precision or another order.
     saves_output = kernels.precision.quantisation is not None or not shard.ring
     return OpCost(
@@ -84,9 +107,9 @@ def _fused(op: Op, context: OpContext) -> OpCost:
         backward_s=FUSED_BACKWARD_RATIO * math_s + kernels.stream_s(backward_bytes, 2 * launches),
         forward_launches=launches,
         backward_launches=2 * launches,
-        saved_bytes=input_bytes + output_bytes * saves_output,
+        saved_bytes=input_bytes + others_bytes + output_bytes * saves_output,
         output_bytes=output_bytes,
-        working_bytes=input_bytes + 3 * output_bytes,
+        working_bytes=input_bytes + 3 * (output_bytes + others_bytes),
     )
 
 
@@ -138,15 +161,22 @@ def _softmax(heads: Attention, count: float, context: OpContext) -> Streams:
 
 def _ring(op: Op, cost: OpCost, context: OpContext) -> Iterator[Transfer]:
     """Each step passes keys and values on under the last step's kernel; backward, their gradients too."""
-    heads = heads_of(op)
     cp = context.shard.cp
-    kv_heads = max(heads.kv_heads / context.shard.tp, 1)
-    elements = context.shape(op).rows * kv_heads * (heads.head_dim + heads.value_dim)
+    elements = _kv_elements(op, context)
     size_bytes = elements * context.kernels.element_bytes
     gradient_bytes = 4 * elements if context.software.dtensor else size_bytes  # PyTorch sums them in fp32
     yield Transfer("context", "send_recv", size_bytes, forward=True, cover_s=cost.forward_s / cp, times=cp - 1)
     yield Transfer("context", "send_recv", size_bytes + gradient_bytes, False, cost.backward_s / cp, times=cp - 1)
     yield Transfer("context", "send_recv", gradient_bytes, forward=False)
+
+
+def _gathered(op: Op, context: OpContext) -> Iterator[Transfer]:
+    """The keys and then the values are gathered whole before the kernel starts, and their gradients scattered after."""
+    elements = context.shard.cp * _kv_elements(op, context) / 2
+    element_bytes = context.kernels.element_bytes
+    gradient_bytes = 4 if context.software.fp32_context_gradients else element_bytes
+    yield Transfer("context", "all_gather", elements * element_bytes, forward=True, times=2)
+    yield Transfer("context", "reduce_scatter", elements * gradient_bytes, forward=False, times=2)
 
 
 def _all_to_all(op: Op, context: OpContext) -> Iterator[Transfer]:

@@ -115,9 +115,10 @@ class CrossEntropy(Elementwise):
 
     takes_traced_bytes = False
 
-    def __init__(self, in_place: Streams, eager: Streams, one_kernel: Streams) -> None:
+    def __init__(self, in_place: Streams, eager: Streams, one_kernel: Streams, fused_in_fp32: Streams) -> None:
         super().__init__(in_place, eager)
         self.one_kernel = one_kernel
+        self.fused_in_fp32 = fused_in_fp32
 
     def is_eager(self, op: Op, context: OpContext) -> bool:
         return op.kind in context.software.eager
@@ -128,7 +129,14 @@ class CrossEntropy(Elementwise):
 
     def streams(self, op: Op, context: OpContext) -> Streams:
         streams = super().streams(op, context)
-        if context.shard.loss == "fused" or (context.job.compile and context.software.compiles_loss):
+        software = context.software
+        if context.shard.loss == "fused" and software.fused_loss_in_fp32:
+            streams = self.fused_in_fp32 if context.kernels.precision.is_mixed else self.one_kernel
+        elif (
+            context.shard.loss == "fused"
+            or software.compiles_regions
+            or (context.job.compile and software.compiles_loss)
+        ):
             streams = self.one_kernel
         elif not context.kernels.precision.is_mixed:  # the logits are fp32 already
             streams = streams._replace(forward=streams.forward / 2, backward=streams.backward / 2, saved=1, working=2)
@@ -172,5 +180,8 @@ ELEMENTWISE: dict[str, OperatorKind] = {
         in_place=Streams(15, 11, 2, 10, 4, working=1),  # cast to fp32, then max, subtract, exp, sum and divide
         eager=Streams(7, 11, 2, 4, 4, working=5),  # the peak holds three fp32 copies beside the logits
         one_kernel=Streams(3, 2, 1, 3, 1, working=1),
+        fused_in_fp32=Streams(
+            11, 5, 2, 4, 2, working=1
+        ),  # cast with max, exp with sum, and divide; then scale and cast
     ),
 }

@@ -28,6 +28,7 @@ class Shard(NamedTuple):
     loss: str = "plain"
     ep: int = 1
     etp: int = 1
+    whole_gradients: bool = True  # the rank has a buffer of whole gradients, which a matmul can add to
 
 
 class OpShape(NamedTuple):
@@ -136,7 +137,7 @@ class OperatorKind(ABC):
         size_bytes = shape.rows * shape.width_in * context.kernels.element_bytes
         cover_s = cost.weight_s * software.overlap_input_gradient
         if not context.shard.sequence_parallel:
-            times = op.parts if software.dtensor else 1  # DTensor sums each part's gradient on its own
+            times = software.matmuls_in(op) if software.dtensor else 1  # DTensor sums each part's gradient on its own
             yield Transfer("tensor", "all_reduce", size_bytes, forward=False, cover_s=cover_s, times=times)
             return
         splits = self._splits_under_traffic(context)

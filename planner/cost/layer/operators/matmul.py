@@ -46,7 +46,7 @@ def adapter_parameters(op: Op, rank: int) -> int:
 
 def parts_of(op: Op, context: OpContext) -> int:
     """The separate kernels that this software runs the operator as."""
-    return 1 if context.software.fused_matmuls or op.experts else op.parts
+    return context.software.matmuls_in(op)
 
 
 def quantisation_of(op: Op, context: OpContext) -> Quantisation | None:
@@ -164,7 +164,9 @@ def _accumulation(op: Op, product: _Product, context: OpContext) -> _Kernels:
     element_bytes = kernels.element_bytes
     is_wide = context.software.keeps_fp32_gradients(context.job) or context.shard.autocast
     buffer_bytes = 4 if is_wide else element_bytes
-    if context.software.fused_accumulation:  # the matmul reads and writes the buffer, mostly under its arithmetic
+    if (
+        context.software.fused_accumulation and context.shard.whole_gradients
+    ):  # the matmul reads and writes the buffer, mostly under its arithmetic
         moved_bytes = product.weights * (2 * buffer_bytes - element_bytes) * kernels.constants.matmul_traffic
         launches = 0
     else:
