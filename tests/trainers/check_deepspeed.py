@@ -65,8 +65,17 @@ def check(case):
     same(planned.stage_bounds(inputs=1, heads=2), bounds, "stage bounds")
 
 
+def step_as_if_large(case):
+    """ZeRO-3 keeps small weights and the last billion gathered, which in a tiny model is all of them."""
+    if case.traffic is not None and case.layout.zero == 3:
+        config = json.loads((path := case.folder / "ds_config.json").read_text())
+        config["zero_optimization"] |= {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
+        path.write_text(json.dumps(config))
+    take_steps(case)
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     # Leave all traffic to gloo: DeepSpeed's shared-memory shortcut takes minutes to compile.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    sys.exit(bool(check_all(check) + check_all(take_steps, "steps")))
+    sys.exit(bool(check_all(check) + check_all(step_as_if_large, "steps")))

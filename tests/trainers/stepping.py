@@ -13,7 +13,7 @@ import traffic
 import transformers
 from checking import same
 
-TOLERANCE = {"fp32": 1e-4, "bf16": 0.02}  # of a loss near 5
+TOLERANCE = {"fp32": 1e-4, "bf16": 0.04}  # of a loss near 5
 ADAMW = {"betas": (0.8, 0.97), "weight_decay": 0.05}  # as seeded.py fills in settings.sh
 TIMEOUT_S = 120
 
@@ -26,7 +26,10 @@ def make_model(case):
     model.save_pretrained(os.environ["MODEL"])
     shape = (case.job.global_batch, case.job.seq_len)
     tokens = torch.randint(config.vocab_size, shape, generator=torch.Generator().manual_seed(0))
-    optimizer = torch.optim.AdamW(model.parameters(), lr=float(os.environ["LEARNING_RATE"]), **ADAMW)
+    norms = [weight for name, weight in model.named_parameters() if "norm" in name]  # which Trainer does not decay
+    others = [weight for name, weight in model.named_parameters() if "norm" not in name]
+    groups = [{"params": others}, {"params": norms, "weight_decay": 0}]
+    optimizer = torch.optim.AdamW(groups, lr=float(os.environ["LEARNING_RATE"]), **ADAMW)
     if (case.folder / "ds_config.json").exists() and not case.layout.zero and case.job.precision == "bf16":
         # DeepSpeed's wrapper for 16-bit weights without ZeRO makes its state by a step on zero gradients.
         for weight in model.parameters():

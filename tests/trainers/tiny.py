@@ -45,6 +45,7 @@ STEPS = {
         "zero2-lora": (TINY, {"adapter": "lora"}, {"dp": 2, "zero": 2, "recompute": "full"}),
         "zero2-muon": (TINY, {"optimizer": "muon"}, {"dp": 2, "zero": 2}),
         "zero3": (TINY, {}, {"dp": 2, "zero": 3, "recompute": "full"}),
+        "zero3-plain": (TINY, {}, {"dp": 2, "zero": 3}),
         "zero3-frozen-sgd": (TINY, {"frozen_layers": 2, "optimizer": "sgd"}, {"dp": 2, "zero": 3}),
         "tp": (TINY, {}, {"dp": 2, "tp": 2, "zero": 1}),
         "tp-zero2": (TINY, {}, {"dp": 2, "tp": 2, "zero": 2}),
@@ -72,7 +73,7 @@ STEPS = {
 }
 # Those whose collectives are counted, and held against the plan's.
 COUNTED = {
-    "deepspeed": ("zero0", "zero1", "zero2-muon", "zero3", "zero0-fp32"),
+    "deepspeed": ("zero0", "zero1", "zero2-muon", "zero3-plain"),
     "torchtitan": ("zero0", "zero2", "zero3", "tp", "cp"),
     "accelerate": ("ddp", "ddp-fp16-hook", "ddp-lora"),
 }

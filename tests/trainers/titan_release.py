@@ -19,6 +19,9 @@ else:
 __all__ = ["FlexAttention", "meshes"]
 AXES = {"tp": "tp", "cp": "cp", "pp": "pp", "copies": "dp_replicate", "ep": "ep"}
 AXES |= {"dp": "batch", "shards": "fsdp"} if IS_0_3 else {"dp": "dp"}
+# The names that its own reader of gpt-oss's weights lacks.
+GPT_OSS_0_3 = {"gate_up_proj": "mlp1_weight_EGD", "gate_up_proj_bias": "mlp1_bias_EG"}
+GPT_OSS_0_3 |= {"down_proj": "mlp2_weight_EDF", "down_proj_bias": "mlp2_bias_ED"}
 
 
 def load_config(case):
@@ -70,6 +73,11 @@ def logits_of(config, weights, tokens):
     model.init_weights()
     adapter = config.model_spec.state_dict_adapter if IS_0_3 else model.state_dict_adapter_cls
     converted = adapter(config.model_spec.model if IS_0_3 else config.model, None).from_hf(weights)
+    for name, weight in weights.items() if IS_0_3 and "gpt_oss" in type(model).__module__ else ():
+        if ours := GPT_OSS_0_3.get(name.partition(".experts.")[2]):
+            layer = f"layers.{name.split('.')[2]}.moe.routed_experts.inner_experts"
+            converted.pop(f"{layer}.{ours.rpartition('_')[0]}", None)
+            converted[f"{layer}.{ours}"] = weight.mT if weight.dim() == 3 else weight
     absent, unknown = model.load_state_dict(converted, strict=False)
     assert not unknown and all("expert_bias" in name for name in absent), (absent, unknown)
     model.eval()

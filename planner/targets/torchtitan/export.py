@@ -48,6 +48,7 @@ def export(case: Case, assignment: Assignment) -> Export:
         release.template,
         version=release.version,
         package=PACKAGES[shape.family],
+        can_load=release.loads_gpt_oss or shape.family != "gpt_oss",
         shape=shape,
         job=job,
         layout=layout,

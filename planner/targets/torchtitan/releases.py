@@ -16,6 +16,7 @@ class TorchtitanRelease(Release):
     compiles_blocks: bool  # under job.compile; otherwise it compiles some regions, whatever the job says
     splits_experts_by_tp: bool  # if ep is 1
     has_balance_loss: bool  # otherwise every router is balanced by a selection bias
+    loads_gpt_oss: bool  # otherwise it reads the experts' weights under names that its model lacks, and drops them
     chunks_loss_evenly: bool  # and so needs a multiple of the chunks in tokens
 
 
@@ -30,6 +31,7 @@ RELEASES = (
         compiles_blocks=False,
         splits_experts_by_tp=False,
         has_balance_loss=True,
+        loads_gpt_oss=True,
         chunks_loss_evenly=True,
     ),
     TorchtitanRelease(
@@ -41,6 +43,7 @@ RELEASES = (
         compiles_blocks=True,
         splits_experts_by_tp=True,
         has_balance_loss=False,
+        loads_gpt_oss=False,
         chunks_loss_evenly=False,
     ),
 )
