@@ -79,12 +79,12 @@ class Budget(Record):
 
 
 class Search(Record):
-    status: Literal["optimal", "feasible"]
-    gap: float
+    status: Literal["optimal", "feasible"] = Field(description="feasible: its budget ended while `gap` was over 1%")
+    gap: float = Field(description="its own estimate of what the layouts that it did not price could gain; no proof")
     best_uniform_step_time_s: float | None
     separate_step_time_s: float | None
-    candidates: int = Field(description="layouts that were bounded")
-    solved: int = Field(description="of those, given to the ILP")
+    candidates: int = Field(description="layouts that the cost model priced in full")
+    solved: int = Field(description="layouts that were given to the ILP")
 
 
 class Lossy(Record):

@@ -41,6 +41,7 @@ class Job(Record):
     )
     router_imbalance: float = Field(1.2, ge=1, le=64, description="the busiest expert rank's tokens over the mean")
     memory_margin: float = Field(0.05, ge=0, lt=1, description="the share of device memory that a plan leaves free")
+    search_effort: float = Field(1, ge=1, le=1000, description="so many times the search's usual budget of work")
     fix: dict[str, Choice | list[Choice]] = Field({}, description="layout keys pinned to a value or a list")
     allow: list[str] = Field([], description="lossy or stale methods that the search may use")
     tokens: int | None = Field(None, gt=0, le=10**18, description="tokens (or samples) in the run, for days and cost")

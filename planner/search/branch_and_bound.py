@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from enum import Enum
 from heapq import heappop, heappush
 from itertools import count
-from math import inf
+from math import inf, sqrt
 from typing import NamedTuple
 
 from planner.cost.pricing import Pricing
 from planner.cost.step import Step, price
-from planner.plan.layout import DEFAULT_RANK_ORDER
+from planner.plan.layout import DEFAULT_RANK_ORDER, Assignment
 from planner.search.bounds.shared import SharedWork
 from planner.search.bounds.tree import Node, Tree
 from planner.search.partition.ilp import Solution
@@ -30,6 +30,7 @@ LEAF_PRIORITY = (
     0.03  # by this share leaves jump the queue once the budget is spent, so that the search ends with a result
 )
 MESH_SHARE = 0.25  # of the budget of leaves, the most that goes to one mesh once it has a plan
+SHORT_SEARCH_NODES = 400  # a search that has lost may still finish, if it needs no more
 MESH_KEYS = ("dp", "tp", "pp", "cp", "ep")
 
 
@@ -42,6 +43,15 @@ class Effort(NamedTuple):
     solves: int
     worth_solving: float  # the share by which the greedy split must miss its bound
     solver_s: float  # for each, in CP-SAT's deterministic seconds
+
+    def times(self, factor: float) -> Effort:
+        """The same aims, with so many times the budget."""
+        return self._replace(
+            candidates=round(self.candidates * factor),
+            priced=round(self.priced * factor),
+            solves=round(self.solves * factor),
+            solver_s=self.solver_s * sqrt(factor),
+        )
 
 
 THOROUGH = Effort(gap=0.004, candidates=400, priced=30, solves=6, worth_solving=0.003, solver_s=0.03)
@@ -61,6 +71,7 @@ class Goal:
     skip: frozenset[tuple[int, ...]] = frozenset()  # meshes
     meshes: int = 1  # wanted, each with its best layout
     start: Step | None = None  # from an earlier search
+    lost_s: float = inf  # a long search is abandoned once nothing under this time is left in it
 
 
 Kind = Enum("Kind", "NODE CANDIDATE SOLUTION")  # of what waits to be opened, solved or priced
@@ -73,6 +84,7 @@ class Outcome(NamedTuple):
     bound_s: float  # on the least that there is, with its penalty for complexity
     bounded: int
     solved: int
+    abandoned: bool = False
 
     @property
     def best(self) -> Step | None:
@@ -93,6 +105,7 @@ class Searcher:
         self.target = target
         self.space = Space(pricing, target, dict(pricing.job.fix) if fix is None else fix, wide=wide)
         self.shared = SharedWork(self.space)
+        self.priced: set[Assignment] = set()
         self.roots = functools.cache(self._roots)
         self.below = functools.cache(self._below)
         self.candidate = functools.cache(self._candidate)
@@ -150,7 +163,10 @@ class _Kept(NamedTuple):
 
 class _Search:
     def __init__(self, searcher: Searcher, goal: Goal, visit: Callable[[Step], None] | None) -> None:
-        self.searcher, self.goal, self.effort, self.visit = searcher, goal, goal.effort, visit
+        self.searcher = searcher
+        self.goal = goal
+        self.effort = goal.effort.times(searcher.pricing.job.search_effort)
+        self.visit = visit
         self.heap: list[_Waiting] = []
         self.order = count()
         self.per_mesh: Counter[tuple[int, ...]] = Counter()
@@ -165,6 +181,12 @@ class _Search:
         self._push_nodes(self.searcher.roots(self.goal.margin, self.goal.uniform), 0)
         while self.heap:
             _, _, bound_s, partial, action, kind = heappop(self.heap)
+            if (
+                min(bound_s, self.cutoff_s) > self.goal.lost_s
+                and self.bounded > SHORT_SEARCH_NODES
+                and kind is Kind.NODE
+            ):
+                return Outcome([], inf, inf, bound_s, self.bounded, self.solved, abandoned=True)
             if self._is_over_budget(kind) or bound_s * (
                 1 - SURROGATE_ERROR * (kind is Kind.SOLUTION)
             ) >= self._wanted_s(partial.keys):
@@ -253,6 +275,7 @@ class _Search:
     def _price(self, candidate: Candidate, solution: Solution) -> None:
         solution = candidate.evened(solution) if solution.ragged else solution
         step = price(self.searcher.pricing, candidate.assignment(solution))
+        self.searcher.priced.add(step.assignment)
         self.priced += 1
         if self.visit:
             self.visit(step)

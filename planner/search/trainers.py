@@ -7,14 +7,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from planner.cluster.spec import Cluster
-from planner.cost.step import Step, price
-from planner.plan.layout import Assignment
-from planner.pool import in_background
+from planner.cost.step import Step
 from planner.search.branch_and_bound import ANY_FIT, ROUGH, THOROUGH, Effort, Goal, Outcome, Searcher
 from planner.search.space.layouts import Keys
 from planner.targets.target import Target
 
 CONFIGURATION_PREFERRED = 0.02  # a trainer that needs only configuration wins when it is within this of the fastest
+LOST_BY = 0.03  # a trainer that cannot come so near the fastest is not searched at length
 
 
 class Found(NamedTuple):
@@ -55,23 +54,20 @@ class TrainerSearch:
 
     def run(self, effort: Effort = THOROUGH, report: Callable[[float], None] = lambda share: None) -> list[Found]:
         """Every trainer's best, the winner first. Only a trainer that might win is searched thoroughly."""
-        first, *others = self.searchers
-        goal = Goal(self.margin, ROUGH if others else effort)
-
-        def outcomes_of_others() -> list[tuple[Outcome, list[Assignment]]]:
-            outcomes = (searcher.search(goal) for searcher in others)
-            return [(each._replace(steps=[]), [step.assignment for step in each.steps]) for each in outcomes]
-
-        with in_background(outcomes_of_others, parallel=self.parallel and bool(others)) as wait:
-            self.outcomes[first] = first.search(goal)
-            report(0.4)
-            for searcher, (outcome, assignments) in zip(others, wait(), strict=True):
-                steps = [price(searcher.pricing, each) for each in assignments[:1]]
-                self.outcomes[searcher] = outcome._replace(steps=steps)
-        report(0.7)
+        goal = Goal(self.margin, ROUGH if len(self.searchers) > 1 else effort)
+        for done, searcher in enumerate(self.searchers, 1):
+            outcome = self.outcomes[searcher] = searcher.search(goal)
+            if outcome.best:
+                goal = replace(goal, lost_s=min(goal.lost_s, outcome.best.time_s * (1 + LOST_BY)))
+            report(0.7 * done / len(self.searchers))
         if goal.effort != effort:
             self._search_again(effort)
         return ranked([Found(searcher, each.best) for searcher, each in self.outcomes.items() if each.best])
+
+    @property
+    def abandoned(self) -> list[Target]:
+        """The trainers whose search was ended because they had lost."""
+        return [searcher.target for searcher, outcome in self.outcomes.items() if outcome.abandoned]
 
     def _search_again(self, effort: Effort) -> None:
         times_s = {searcher: each.best.time_s for searcher, each in self.outcomes.items() if each.best}

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from planner.cost.pipeline.timeline import played_passes, rank_ends_s
+from planner.cost.pipeline.timeline import longest_chain, played_passes, rank_ends_s
 from planner.plan.schedules import SCHEDULES
 from planner.plan.schedules.schedule import PassKind, Pipeline
 
@@ -104,3 +104,25 @@ def test_a_v_shaped_schedules_closed_form_is_what_playing_it_gives(name, stages,
 def test_dualpipe_holds_the_micro_batches_that_its_report_gives():
     pipeline = pipeline_of("dualpipe-v", 4, 2, 20)
     assert {pipeline.most_in_flight(rank) for rank in range(4)} == {8 + 1}  # PP + 1, arXiv 2412.19437, table 2
+
+
+@pytest.mark.parametrize(
+    "pipeline",
+    [pipeline_of("1f1b", 4, 1, 30), pipeline_of("interleaved", 3, 2, 21), pipeline_of("zero-bubble-v", 3, 2, 7)],
+)
+def test_the_longest_chain_is_as_long_as_the_step_and_no_longer_than_any_other_step(pipeline):
+    durations = [(1 + chunk % 3 / 2, 2 + chunk % 2, 0.7) for chunk in range(pipeline.chunks)]
+    ends_s = rank_ends_s(pipeline, durations)
+    counts = longest_chain(pipeline, durations, ends_s.index(max(ends_s)))
+    assert (counts * durations).sum() == pytest.approx(max(ends_s))
+    assert (counts * durations[::-1]).sum() <= max(rank_ends_s(pipeline, durations[::-1])) + 1e-9
+
+
+def test_an_early_rank_hides_part_of_its_excess():
+    pipeline = pipeline_of("1f1b", 4, 1, 16)
+    even_s = max(rank_ends_s(pipeline, [(1, 2, 0)] * 4))
+    slow_first_s = max(rank_ends_s(pipeline, [(1.1, 2.2, 0), *[(1, 2, 0)] * 3]))
+    weights = pipeline.step_weights()
+    assert slow_first_s - even_s == pytest.approx(
+        0.3 * (weights.slowest * pipeline.exposure(0) + weights.fill), rel=0.1
+    )

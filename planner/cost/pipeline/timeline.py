@@ -6,6 +6,9 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from planner.plan.schedules.schedule import Action, PassKind, Pipeline
 
 PLAYED_PERIODS = 3  # by then the schedule repeats itself
@@ -18,6 +21,9 @@ class Duration(NamedTuple):
     forward_s: float
     backward_s: float
     deferrable_s: float  # of the backward pass: the weights' gradients
+
+
+_UNIT_DURATIONS = (Duration(1, 0, 0), Duration(0, 1, 0), Duration(0, 0, 1))
 
 
 class Pass(NamedTuple):
@@ -48,18 +54,65 @@ def rank_ends_s(pipeline: Pipeline, durations: Sequence[Duration]) -> list[float
     busy_s = [sum([chunks_s[chunk] for chunk in pipeline.chunks_of(rank)]) for rank in range(pipeline.stages)]
     if pipeline.stages == 1:
         return [pipeline.micro_batches * busy_s[0]]
-    period = pipeline.schedule.period(pipeline)
-    played = pipeline._replace(micro_batches=min(pipeline.schedule.playable(pipeline), PLAYED_PERIODS * period))
-    if 2 * played.micro_batches * pipeline.chunks > MOST_PASSES:
+    if not (played := _shortened(pipeline)):
         weights = pipeline.step_weights(sum(deferrable_s for *_, deferrable_s in durations) / sum(busy_s))
         return [weights.slowest * max(busy_s) + weights.fill * sum(busy_s)] * pipeline.stages
     ends_s = _play(played, durations).rank_ends_s
     left = pipeline.micro_batches - played.micro_batches
     cycle_s = max(busy_s)
-    if left > 0 and (pipeline.virtual_stages > 1 or pipeline.schedule.splits_backward):  # uneven chunks stall ranks
-        shorter = _play(played._replace(micro_batches=played.micro_batches - period), durations)
-        cycle_s = max(cycle_s, (max(ends_s) - max(shorter.rank_ends_s)) / period)
+    if left > 0 and (shorter := _one_period_less(played)):
+        period = played.micro_batches - shorter.micro_batches
+        cycle_s = max(cycle_s, (max(ends_s) - max(_play(shorter, durations).rank_ends_s)) / period)
     return [end_s + left * cycle_s for end_s in ends_s]
+
+
+def longest_chain(pipeline: Pipeline, durations: Sequence[Duration], rank: int) -> NDArray[np.float64]:
+    """For each chunk, how often each of its durations counts towards the time at which the rank ends."""
+    busy_s = [sum([sum(durations[chunk][:2]) for chunk in pipeline.chunks_of(each)]) for each in range(pipeline.stages)]
+    cycle = np.zeros((pipeline.chunks, len(Duration._fields)))
+    cycle[list(pipeline.chunks_of(busy_s.index(max(busy_s)))), :2] = 1
+    if not (played := _shortened(pipeline)):
+        return pipeline.micro_batches * cycle
+    counts = _chain(played, durations, rank)
+    left = pipeline.micro_batches - played.micro_batches
+    if left > 0 and (shorter := _one_period_less(played)):
+        period = played.micro_batches - shorter.micro_batches
+        stalled = (_chain(played, durations, None) - _chain(shorter, durations, None)) / period
+        cycle = stalled if (stalled * durations).sum() > max(busy_s) * (1 + 1e-9) else cycle
+    return counts + left * cycle
+
+
+def _chain(pipeline: Pipeline, durations: Sequence[Duration], rank: int | None) -> NDArray[np.float64]:
+    """The same for a pipeline that is played whole, walked back from this rank's last pass or the last of all."""
+    order = _order(pipeline)
+    played = _play(pipeline, durations)
+    ends_s = [0.0, *played.pass_ends_s]
+    lasts = [0] * pipeline.stages
+    befores = [0]  # per pass, the place of the same rank's pass before it
+    for place, (own_rank, _, _) in enumerate(order.steps, 1):
+        befores.append(lasts[own_rank])
+        lasts[own_rank] = place
+    place = max(lasts, key=ends_s.__getitem__) if rank is None else lasts[rank]
+    counts = [0] * (pipeline.chunks * len(PassKind))
+    while place:
+        _, length, feeder = order.steps[place - 1]
+        counts[length] += 1
+        place = feeder if ends_s[feeder] > ends_s[befores[place]] * (1 + 1e-9) else befores[place]
+    parts = np.reshape(_lengths_s(_UNIT_DURATIONS), (-1, len(PassKind))).T  # how each kind is made of the durations
+    return np.asarray(np.reshape(counts, (-1, len(PassKind))) @ parts, dtype=np.float64)
+
+
+def _shortened(pipeline: Pipeline) -> Pipeline | None:
+    """The pipeline with the micro-batches that are played; None if even those make too many passes."""
+    count = min(pipeline.schedule.playable(pipeline), PLAYED_PERIODS * pipeline.schedule.period(pipeline))
+    return pipeline._replace(micro_batches=count) if 2 * count * pipeline.chunks <= MOST_PASSES else None
+
+
+def _one_period_less(played: Pipeline) -> Pipeline | None:
+    """What to compare with to find the steady pace; None if that is the busiest rank's, as no chunk can stall it."""
+    if played.virtual_stages == 1 and not played.schedule.splits_backward:
+        return None
+    return played._replace(micro_batches=played.micro_batches - played.schedule.period(played))
 
 
 def played_passes(pipeline: Pipeline, durations: Sequence[Duration]) -> Iterator[Pass]:

@@ -39,6 +39,11 @@ class OneForwardOneBackward(Schedule):
         wanted = self.lead(pipeline, rank) + earlier_chunks + pipeline.extra
         return min(wanted, pipeline.micro_batches * pipeline.virtual_stages)
 
+    def hidden_micro_batches(self, pipeline: Pipeline, rank: int) -> int:
+        """In the fill and the drain a rank works ahead while it waits for the later ranks, unless that wait is used."""
+        is_waiting = self.alternates and not self.splits_backward and pipeline.micro_batches >= pipeline.stages
+        return (pipeline.stages - rank - 1) * is_waiting
+
     def deferred(self, rank: int) -> int:
         """Weight gradients that the rank puts off, to fill the drain with."""
         return 0

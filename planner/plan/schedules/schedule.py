@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import ClassVar, NamedTuple
 
 ANY_COUNT = 2**31
+LEAST_EXPOSURE = 0.5  # a rank that is much slower than the others soon uses up the wait that would hide it
 
 Moment = tuple[int, ...]  # micro-batches in flight in each of a rank's chunks
 
@@ -70,6 +71,10 @@ class Schedule(ABC):
         """Micro-batches after which the steady state has repeated itself on every rank."""
         return min(pipeline.stages, pipeline.micro_batches)
 
+    def hidden_micro_batches(self, pipeline: Pipeline, rank: int) -> int:
+        """Those for which the rank may be slower than the others at no cost, as it would have waited for them."""
+        return 0
+
     def least_micro_batches(self, stages: int) -> int:
         """The fewest that the schedule can run."""
         return 1
@@ -128,6 +133,11 @@ class Pipeline(NamedTuple):
 
     def most_in_flight(self, rank: int) -> int:
         return self.schedule.most_in_flight(self, rank)
+
+    def exposure(self, rank: int) -> float:
+        """The share of a rank's excess over the mean rank that lengthens the step."""
+        hidden = self.schedule.hidden_micro_batches(self, rank)
+        return max(LEAST_EXPOSURE, 1 - hidden / self.step_weights().slowest) if hidden else 1
 
     def step_weights(self, deferrable_share: float = 0) -> StepWeights:
         if self.stages == 1:

@@ -158,7 +158,9 @@ def _runs(counts: Iterable[int]) -> str:
 def search_text(plan: Plan) -> str:
     if not (search := plan.search):
         return ""
-    parts = [f"{search.status} within {search.gap:.1%} over {search.candidates:,} layouts"]
+    parts = [
+        f"the best of {search.candidates:,} layouts priced" if plan.planner_version != "0.1.0" else "by planner 0.1"
+    ]
     baselines = {
         "the best uniform layout": search.best_uniform_step_time_s,
         "planning the network apart": search.separate_step_time_s,
@@ -168,6 +170,8 @@ def search_text(plan: Plan) -> str:
             parts.append(f"{gain:.1%} faster than {name}")
     if search.best_uniform_step_time_s is None:
         parts.append("no uniform layout fits")
+    if search.status == "feasible":
+        parts.append(f"its budget ran out: --set job.search_effort={4 * plan.job.search_effort:g} searches longer")
     return "; ".join(parts)
 
 

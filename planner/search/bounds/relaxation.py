@@ -228,7 +228,9 @@ def _scheduled_s(
     filled_s = weights.fill * all_ranks_s
     if weights.slowest < 2 * weights.fill * pipeline.stages:  # the faster devices may take more than their share
         filled_s *= passes.block_s / passes.slow_block_s
-    step_s = (weights.slowest * max(slowest_s + idle_s, all_ranks_s / pipeline.stages) + filled_s) * frame.straggling
+    mean_s = all_ranks_s / pipeline.stages
+    exposed_s = mean_s + pipeline.exposure(0) * max(0, slowest_s + idle_s - mean_s)  # the first rank hides the most
+    step_s = (weights.slowest * exposed_s + filled_s) * frame.straggling
     for total_s, other_s in ((shards.step_reduce_s, passes.forward_s), (shards.step_gather_s, passes.backward_s)):
         cover_s = (passes.time_s - other_s) * model_s / passes.time_s / pipeline.stages  # the first chunk has no more
         overhang_s = max(0, total_s - cover_s) / pipeline.virtual_stages

@@ -26,9 +26,10 @@ FEW_PLACES = 32  # in a chunk with more, all places share one floor
 class SplitBound(NamedTuple):
     step_s: float
     slowest_s: float = inf
-    curves_s: Sequence[Sequence[float]] = ()  # per rank
+    curves_s: Sequence[Sequence[float]] = ()  # per rank, of its exposed load
     overflows: bool = False  # the devices are too small, whatever the hosts hold
     spread_s: float = 0  # a weaker bound, which only grows as more blocks recompute
+    block_s: float = 0  # the least load of one more block
 
     def counts_within(self, load_s: float) -> list[int]:
         """Per rank, the number of points on its curve that stay within this load."""
@@ -76,14 +77,19 @@ class GreedySplitter:
                 return SplitBound(inf, overflows=curve_s is not None)
             curves_s.append(curve_s)
         spare = len(self.chain.blocks) - sum(size.start for size in self.sizes)
-        loads_s = sorted([load_s for curve_s in curves_s for load_s in curve_s[1:]])
-        if len(loads_s) < spare:
+        if sum([len(curve_s) - 1 for curve_s in curves_s]) < spare:
             return SplitBound(inf, overflows=True)
+        block_s = min((curve_s[1] - curve_s[0] for curve_s in curves_s if curve_s[1:]), default=0)
         mean_s, fill_s = self._mean_load_and_fill_s(scheme)
+        curves_s = [
+            [mean_s + exposure * (load_s - mean_s) for load_s in curve_s]
+            for exposure, curve_s in zip(self.surrogate.exposures, curves_s, strict=True)
+        ]
+        loads_s = sorted([load_s for curve_s in curves_s for load_s in curve_s[1:]])
         last_block_s = loads_s[spare - 1] if spare else 0
         slowest_s = max(mean_s, last_block_s, *(curve_s[0] for curve_s in curves_s))
         rest_s = fill_s + self.surrogate.constant_s
-        return SplitBound(slowest_s + rest_s, slowest_s, curves_s, spread_s=mean_s + rest_s)
+        return SplitBound(slowest_s + rest_s, slowest_s, curves_s, spread_s=mean_s + rest_s, block_s=block_s)
 
     def narrowed(self, bound: SplitBound, ceiling_s: float) -> Sizes:
         """The sizes, less those with which a rank cannot fit or the step would take longer than the ceiling."""
@@ -123,7 +129,7 @@ class GreedySplitter:
 
     def _ends_in_blocks(self, bound: SplitBound) -> dict[int, int]:
         """For the first and the last chunk, the blocks that its inputs or heads are worth."""
-        block_s = min((curve_s[1] - curve_s[0] for curve_s in bound.curves_s if curve_s[1:]), default=0) or 1
+        block_s = bound.block_s or 1
         return {chunk: round(self.around[chunk].load_s / block_s) for chunk in (0, len(self.sizes) - 1)}
 
     def _mean_load_and_fill_s(self, scheme: Scheme) -> tuple[float, float]:

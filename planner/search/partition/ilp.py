@@ -13,6 +13,7 @@ from planner.search.partition.patterns import Pattern
 from planner.search.space.layer_strategies import Scheme
 
 TICKS = 2**20  # in the ceiling; times are rounded to these
+PARTS = 256  # of one, that a rank's exposure is rounded to
 GRAIN_BYTES = 2**16  # memory is rounded up to this
 
 
@@ -41,8 +42,9 @@ class Pick(NamedTuple):
 class Variables(NamedTuple):
     variants: list[Variable]
     picks: list[list[Pick]]  # per chunk
-    slowest: Variable  # the largest load of a rank
-    turns: list[Variable]  # the largest load of a chunk, in each turn of an interleaved pipeline
+    slowest: Variable  # the largest exposed load of a rank
+    turns: list[Variable]  # the same of a chunk, in each turn of an interleaved pipeline
+    means: list[Variable]  # the mean load of a chunk, in each turn
 
 
 Ticks = Callable[[float], int]
@@ -66,11 +68,13 @@ def solve(
         ],
         program.integer(0, TICKS),
         [program.integer(0, TICKS) for _ in range(layout.virtual_stages)] if layout.virtual_stages > 1 else [],
+        [program.integer(0, TICKS) for _ in range(layout.virtual_stages)],
     )
     one_pattern_per_chunk(program, variables)
     chunks_cover_the_model(program, variables, chain)
+    mean_of_each_turn(program, variables, ticks)
     slowest_rank(program, variables, variants, ticks)
-    slowest_chunk_of_each_turn(program, variables, ticks)
+    slowest_chunk_of_each_turn(program, variables, variants[0].surrogate, ticks)
     for rank in range(layout.pp):
         device_memory(program, variables, variants, rank)
         host_memory(program, variables, variants, rank)
@@ -80,7 +84,7 @@ def solve(
     objective = [(variables.slowest, scale - stall), *((each, stall) for each in variables.turns)]
     objective += [(pick.variable, scale * ticks(pick.pattern.item.fill_s)) for row in variables.picks for pick in row]
     objective += [(v, scale * ticks(s.surrogate.constant_s)) for v, s in zip(variables.variants, variants, strict=True)]
-    program.require(objective, most=scale * (TICKS + 2 * layout.chunks))
+    program.require(objective, most=scale * (TICKS + 4 * layout.chunks))
     result = program.minimise(objective, _hint(variables, variants, start), floor(gap * scale * TICKS), effort)
     bound_s = min(ceiling_s, result.bound / (scale * TICKS) * ceiling_s)
     if (values := result.values) is None:
@@ -114,24 +118,40 @@ def chunks_cover_the_model(program: Program, variables: Variables, chain: Chain)
         start = stop
 
 
+def mean_of_each_turn(program: Program, variables: Variables, ticks: Ticks) -> None:
+    stages = len(variables.picks) // len(variables.means)
+    for turn, mean in enumerate(variables.means):
+        picks = (pick for row in variables.picks[turn * stages : (turn + 1) * stages] for pick in row)
+        program.require(
+            [*((pick.variable, ticks(pick.pattern.item.load_s)) for pick in picks), (mean, -stages)], most=0
+        )
+
+
+def _exposed_load(variables: Variables, surrogate: Surrogate, chunk: int, ticks: Ticks) -> list[tuple[Variable, int]]:
+    """The terms of a chunk's exposed load, in ticks × PARTS."""
+    own = round(PARTS * surrogate.exposures[surrogate.pipeline.rank_of(chunk)])
+    loads = [(pick.variable, own * ticks(pick.pattern.item.load_s)) for pick in variables.picks[chunk]]
+    return [*loads, (variables.means[chunk // surrogate.pipeline.stages], PARTS - own)]
+
+
 def slowest_rank(program: Program, variables: Variables, variants: Sequence[Variant], ticks: Ticks) -> None:
-    pipeline = variants[0].surrogate.pipeline
-    for rank in range(pipeline.stages):
-        picks = (pick for chunk in pipeline.chunks_of(rank) for pick in variables.picks[chunk])
-        loads = ((pick.variable, ticks(pick.pattern.item.load_s)) for pick in picks)
-        program.require([*loads, (variables.slowest, -1)], most=0)
-    floors = [(v, ticks(each.slowest_s)) for v, each in zip(variables.variants, variants, strict=True)]
+    surrogate = variants[0].surrogate
+    for rank in range(surrogate.pipeline.stages):
+        chunks = surrogate.pipeline.chunks_of(rank)
+        loads = (term for chunk in chunks for term in _exposed_load(variables, surrogate, chunk, ticks))
+        program.require([*loads, (variables.slowest, -PARTS)], most=0)
+    floors = [(chosen, ticks(each.slowest_s)) for chosen, each in zip(variables.variants, variants, strict=True)]
     program.require([*floors, (variables.slowest, -1)], most=0)
 
 
-def slowest_chunk_of_each_turn(program: Program, variables: Variables, ticks: Ticks) -> None:
+def slowest_chunk_of_each_turn(program: Program, variables: Variables, surrogate: Surrogate, ticks: Ticks) -> None:
     if not variables.turns:
         return
-    pp = len(variables.picks) // len(variables.turns)
-    for chunk, row in enumerate(variables.picks):
-        loads = ((pick.variable, ticks(pick.pattern.item.load_s)) for pick in row)
-        program.require([*loads, (variables.turns[chunk // pp], -1)], most=0)
-    program.require([(variables.slowest, 1), *((each, -1) for each in variables.turns)], most=pp)
+    stages = surrogate.pipeline.stages
+    for chunk in range(len(variables.picks)):
+        turn = variables.turns[chunk // stages]
+        program.require([*_exposed_load(variables, surrogate, chunk, ticks), (turn, -PARTS)], most=0)
+    program.require([(variables.slowest, 1), *((each, -1) for each in variables.turns)], most=stages)
 
 
 def device_memory(program: Program, variables: Variables, variants: Sequence[Variant], rank: int) -> None:

@@ -1,9 +1,10 @@
 """The step time as a linear function of the layers' places and strategies, for one layout.
 
-    step = the largest load of a rank + the sum of all fills + a constant
+    step = the largest exposed load of a rank + the sum of all fills + a constant
 
 A layer's load is its time in the steady state, with its part of the optimizer step and of the exposed gradient
 exchange. Its fill is what it adds to the pipeline's fill and drain. Both come from the schedule's own closed form.
+A rank's exposed load is the mean rank's, plus the share of its own excess that the schedule does not hide.
 """
 
 from __future__ import annotations
@@ -77,6 +78,7 @@ class Surrogate:
         self._straggling = pricing.straggling(layout)
         self._sharding = Sharding.of(layout)
         self._weights = self.pipeline.step_weights()
+        self.exposures = [self.pipeline.exposure(rank) for rank in range(layout.pp)]
         self.cost = cache(self._cost)
         self.item = cache(self._item)
         self.reference = cache(self._reference)
@@ -174,8 +176,18 @@ class Surrogate:
     def step_s(self, chunks: Sequence[Item]) -> float:
         """The objective, for these chunks in the model's order."""
         stages = self.pipeline.stages
-        loads_s = [chunk.load_s for chunk in chunks]
-        slowest_s = max(sum([loads_s[chunk] for chunk in self.pipeline.chunks_of(rank)]) for rank in range(stages))
-        stalled_s = sum(max(loads_s[first : first + stages]) for first in range(0, len(loads_s), stages))
+        ranks_s = [0.0] * stages
+        stalled_s = 0.0
+        for first in range(0, len(chunks), stages):
+            loads_s = [chunk.load_s for chunk in chunks[first : first + stages]]
+            mean_s = sum(loads_s) / stages
+            turn_s = 0.0
+            for chunk, load_s in enumerate(loads_s, first):
+                rank = self.pipeline.rank_of(chunk)
+                exposed_s = mean_s + self.exposures[rank] * (load_s - mean_s)
+                ranks_s[rank] += exposed_s
+                turn_s = max(turn_s, exposed_s)
+            stalled_s += turn_s
+        slowest_s = max(ranks_s)
         steady_s = (1 - STALL_WEIGHT) * slowest_s + STALL_WEIGHT * stalled_s
         return steady_s + sum([chunk.fill_s for chunk in chunks]) + self.constant_s

@@ -19,7 +19,7 @@ WORTH_FORCING = 0.02  # an algorithm must shorten some call by this share
 def collective_settings(space: Space, partial: PartialLayout, surrogate: Surrogate) -> Iterator[Keys]:
     """NCCL takes one algorithm per operation, which every group of the process must then be able to run."""
     calls = list(_calls(surrogate))
-    options: dict[str, Sequence[Any]] = {op: _algorithms(space, op, calls) for op in FORCED_OPS}
+    options: dict[str, Sequence[Any]] = {op: algorithms_worth_trying(space, op, calls) for op in FORCED_OPS}
     options["in_network"] = [kind for kind in space.named("in_network") if _switches_reduce(surrogate, kind)]
     for values in product(*options.values()):
         keys = dict(zip(options, values, strict=True))
@@ -35,7 +35,8 @@ def _calls(surrogate: Surrogate) -> Iterator[Call]:
         yield from (call for call in calls if call.group.ranks > 1 and call.size_bytes)
 
 
-def _algorithms(space: Space, op: str, calls: Sequence[Call]) -> list[str]:
+def algorithms_worth_trying(space: Space, op: str, calls: Sequence[Call]) -> list[str]:
+    """The default, and the algorithms that all these calls can run and that shorten one of them."""
     sizes = dict.fromkeys((call.group, call.size_bytes) for call in calls if call.op == op)
     offered = [group.algorithms(op) for group, _ in sizes] or [("default",)]
     shared = [name for name in offered[0] if name != "in-network" and all(name in each for each in offered)]

@@ -13,6 +13,7 @@ from planner.cost.pricing import Pricing
 from planner.plan.keys import choices
 from planner.plan.layout import DEFAULT_RANK_ORDER, Layout
 from planner.plan.lossy import usual_period
+from planner.plan.rules import idle_keys
 from planner.plan.schedules import SCHEDULES
 from planner.targets.target import PartialLayout, Target
 
@@ -73,6 +74,11 @@ class Space:
         """The legal ones among all combinations."""
         combinations = (dict(zip(options, values, strict=True)) for values in product(*options.values()))
         return filter(None, (self.decided(partial, keys) for keys in combinations))
+
+    def keeps_pins(self, layout: Layout) -> bool:
+        """Whether every pinned key has a value that it is pinned to, or has no effect."""
+        free = self.fix.keys() - idle_keys(self.model, layout).keys() - {"split"}
+        return all(getattr(layout, key) in (choices(self.fix, key) or ()) for key in free)
 
     def counts(self, key: str, possible: Sequence[int], usual: Iterable[int] | None = None) -> list[int]:
         """The pinned values that are possible, or else the usual ones."""

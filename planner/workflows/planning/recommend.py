@@ -13,6 +13,7 @@ from planner.search.branch_and_bound import THOROUGH, Outcome, mesh_of
 from planner.search.finalists import finalists_of
 from planner.search.trainers import Found, TrainerSearch
 from planner.targets.registry import TARGETS
+from planner.targets.shared_rules import either
 from planner.workflows.inputs.resolve import Inputs
 from planner.workflows.planning import consent
 from planner.workflows.planning.advice import advice_for
@@ -24,6 +25,7 @@ from planner.workflows.planning.to_plan import plan_of, prediction_of
 
 TOP = 3  # runners-up of the winning trainer, the fallback among them
 OPTIMAL_GAP = 0.01
+LEAST_GAP = 0.005  # what `benchmarks/neighbours.py` allows a neighbour to gain
 
 Report = Callable[[float], None]
 
@@ -73,11 +75,11 @@ def _written_up(
     alternatives.sort(key=lambda each: each.prediction.step_time_s)
     summary = _summary(
         search.outcomes[leader.searcher],
-        sum(outcome.bounded for outcome in search.outcomes.values()),
+        finalists.priced,
         min((entry.step.time_s for entry in finalists.uniform), default=None),
         finalists.apart[-1].step.time_s if finalists.apart else None,
     )
-    notes = [*plan.notes, *_passed_over(step, finalists.searched)]
+    notes = [*plan.notes, *_passed_over(step, finalists.searched), *_lost(search)]
     return plan.model_copy(update={"search": summary, "alternatives": alternatives, "notes": notes}), step
 
 
@@ -86,6 +88,11 @@ def _passed_over(best: Step, finalists: list[Step]) -> Iterator[str]:
     if (gain := best.time_s / fastest.time_s - 1) >= 0.0005:
         layout = layout_text(fastest.layout, brief=True)
         yield f"{layout} is predicted to be {gain:.1%} faster, which is too little for a less simple plan."
+
+
+def _lost(search: TrainerSearch) -> Iterator[str]:
+    if names := [target.name for target in search.abandoned]:
+        yield f"The search found nothing as fast under {either(names)}. To plan for one of them, use --target."
 
 
 def finished_search(
@@ -103,7 +110,7 @@ def finished_search(
 def _summary(outcome: Outcome, candidates: int, uniform_s: float | None, separate_s: float | None) -> Search:
     return Search(
         status="optimal" if outcome.gap <= OPTIMAL_GAP else "feasible",
-        gap=outcome.gap,
+        gap=max(outcome.gap, LEAST_GAP),
         best_uniform_step_time_s=uniform_s,
         separate_step_time_s=separate_s,
         candidates=candidates,
