@@ -30,7 +30,7 @@ LEAF_PRIORITY = (
     0.03  # by this share leaves jump the queue once the budget is spent, so that the search ends with a result
 )
 MESH_SHARE = 0.25  # of the budget of leaves, the most that goes to one mesh once it has a plan
-SHORT_SEARCH_NODES = 400  # a search that has lost may still finish, if it needs no more
+SHORT_SEARCH_NODES = 800  # a search that has lost may still finish, if it needs no more
 MESH_KEYS = ("dp", "tp", "pp", "cp", "ep")
 
 

@@ -11,6 +11,7 @@ from planner.cost.memory import overhead
 from planner.cost.overlap import overlapped_s
 from planner.cost.pipeline.p2p import fill_share, send_call
 from planner.plan.layout import Layout
+from planner.plan.lossy import PERIODIC
 from planner.plan.schedules import SCHEDULES
 from planner.plan.schedules.schedule import Pipeline
 from planner.search.bounds.relaxation import Flow, Frame, Option, Scheduled, bound_s, flow_of
@@ -44,7 +45,8 @@ class Tree:
         self.pricing = shared.space.pricing
         self.margin = margin
         self.uniform = uniform
-        self.straggling = self.pricing.straggling(Layout(dp=self.pricing.cluster.devices))
+        may_skip_waits = any(name in PERIODIC for name in self.pricing.job.allow)
+        self.straggling = 1 if may_skip_waits else self.pricing.straggling(Layout(dp=self.pricing.cluster.devices))
         self._rooms_bytes = functools.cache(self._stage_rooms_bytes)
 
     def roots(self) -> Iterator[Node]:

@@ -26,14 +26,10 @@ FEW_PLACES = 32  # in a chunk with more, all places share one floor
 class SplitBound(NamedTuple):
     step_s: float
     slowest_s: float = inf
-    curves_s: Sequence[Sequence[float]] = ()  # per rank, of its exposed load
+    curves_s: Sequence[Sequence[float]] = ()  # per rank
+    exposed_s: Sequence[Sequence[float]] = ()  # the same curves, of the exposed load
     overflows: bool = False  # the devices are too small, whatever the hosts hold
     spread_s: float = 0  # a weaker bound, which only grows as more blocks recompute
-    block_s: float = 0  # the least load of one more block
-
-    def counts_within(self, load_s: float) -> list[int]:
-        """Per rank, the number of points on its curve that stay within this load."""
-        return [bisect_right(curve_s, load_s * (1 + 1e-9)) for curve_s in self.curves_s]
 
 
 class Floor(NamedTuple):
@@ -50,6 +46,17 @@ class Stretch(NamedTuple):
     first: int
     places: int
     floor: Floor
+
+
+def _level_s(curves_s: Sequence[Sequence[float]], spare: int) -> float:
+    """The least load at which the ranks take their fewest blocks, and so many more between them."""
+    loads_s = sorted([load_s for curve_s in curves_s for load_s in curve_s[1:]])
+    return max(loads_s[spare - 1] if spare else 0, *(curve_s[0] for curve_s in curves_s))
+
+
+def _counts_within(curves_s: Sequence[Sequence[float]], load_s: float) -> list[int]:
+    """Per rank, the number of points on its curve that stay within this load."""
+    return [bisect_right(curve_s, load_s * (1 + 1e-9)) for curve_s in curves_s]
 
 
 class GreedySplitter:
@@ -79,21 +86,18 @@ class GreedySplitter:
         spare = len(self.chain.blocks) - sum(size.start for size in self.sizes)
         if sum([len(curve_s) - 1 for curve_s in curves_s]) < spare:
             return SplitBound(inf, overflows=True)
-        block_s = min((curve_s[1] - curve_s[0] for curve_s in curves_s if curve_s[1:]), default=0)
         mean_s, fill_s = self._mean_load_and_fill_s(scheme)
-        curves_s = [
+        exposed_s = [
             [mean_s + exposure * (load_s - mean_s) for load_s in curve_s]
             for exposure, curve_s in zip(self.surrogate.exposures, curves_s, strict=True)
         ]
-        loads_s = sorted([load_s for curve_s in curves_s for load_s in curve_s[1:]])
-        last_block_s = loads_s[spare - 1] if spare else 0
-        slowest_s = max(mean_s, last_block_s, *(curve_s[0] for curve_s in curves_s))
+        slowest_s = max(mean_s, _level_s(exposed_s, spare))
         rest_s = fill_s + self.surrogate.constant_s
-        return SplitBound(slowest_s + rest_s, slowest_s, curves_s, spread_s=mean_s + rest_s, block_s=block_s)
+        return SplitBound(slowest_s + rest_s, slowest_s, curves_s, exposed_s, spread_s=mean_s + rest_s)
 
     def narrowed(self, bound: SplitBound, ceiling_s: float) -> Sizes:
         """The sizes, less those with which a rank cannot fit or the step would take longer than the ceiling."""
-        counts = bound.counts_within(bound.slowest_s + ceiling_s - bound.step_s)
+        counts = _counts_within(bound.exposed_s, bound.slowest_s + ceiling_s - bound.step_s)
         sizes = [
             range(size.start, min(size.stop, size.start + counts[self.pipeline.rank_of(chunk)]))
             for chunk, size in enumerate(self.sizes)
@@ -103,7 +107,7 @@ class GreedySplitter:
     def blocks(self, bound: SplitBound) -> list[int]:
         """A split that follows the curves. Ranks fill their chunks in the same order, which keeps the turns even."""
         blocks = [size.start for size in self.sizes]
-        points = [(load_s, rank) for rank, curve_s in enumerate(bound.curves_s) for load_s in curve_s[1:]]
+        points = [(load_s, rank) for rank, curve_s in enumerate(bound.exposed_s) for load_s in curve_s[1:]]
         points.sort(key=lambda point: (point[0], -point[1]))  # a tie goes to the later rank, which holds less
         ends = self._ends_in_blocks(bound)
         for _, rank in points[: len(self.chain.blocks) - sum(blocks)]:
@@ -112,10 +116,10 @@ class GreedySplitter:
         return blocks
 
     def late_blocks(self, bound: SplitBound) -> tuple[int, ...] | None:
-        """A split within the bound that fills the last chunks first, since they hold the fewest micro-batches."""
+        """A split with even ranks that fills the last chunks first, since they hold the fewest micro-batches."""
         blocks = [size.start for size in self.sizes]
-        rooms = [count - 1 for count in bound.counts_within(bound.slowest_s)]
         left = len(self.chain.blocks) - sum(blocks)
+        rooms = [count - 1 for count in _counts_within(bound.curves_s, _level_s(bound.curves_s, left))]
         wanted = [ceil(len(self.chain.blocks) / len(blocks))] * len(blocks)
         wanted[-1] -= self._ends_in_blocks(bound)[len(blocks) - 1]
         for chunk in reversed(range(len(blocks))):
@@ -129,7 +133,7 @@ class GreedySplitter:
 
     def _ends_in_blocks(self, bound: SplitBound) -> dict[int, int]:
         """For the first and the last chunk, the blocks that its inputs or heads are worth."""
-        block_s = bound.block_s or 1
+        block_s = min((curve_s[1] - curve_s[0] for curve_s in bound.curves_s if curve_s[1:]), default=0) or 1
         return {chunk: round(self.around[chunk].load_s / block_s) for chunk in (0, len(self.sizes) - 1)}
 
     def _mean_load_and_fill_s(self, scheme: Scheme) -> tuple[float, float]:
