@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from planner.model.graph import OpKind, Scan
+from planner.model.graph import Layer, OpKind, Scan
+
+COMPOSITE_ACTIVATIONS = ("gelu_new", "gelu_fast", "gelu_python", "gelu_accurate", "gelu_python_tanh")
 
 NormPlacement = Literal[
     "pre",  # before attention and before the MLP
@@ -94,8 +96,19 @@ class Image:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Speech:
+    """The encoder of a speech recogniser."""
+
+    mel_bins: int
+    frames: int
+    heads: int
+    ffn: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Architecture:
     family: str  # the config's model_type
+    decoder_family: str = ""  # of a multimodal model, that of its decoder alone
     kind: Literal["decoder", "encoder", "encoder-decoder"] = "decoder"
     layers: int  # of an encoder-decoder, the encoder's
     decoder_layers: int = 0
@@ -163,5 +176,6 @@ class Architecture:
     # Per block, the shape that it is built from, with `windows` and `experts.layers`; empty if all have this one.
     variants: tuple[Architecture, ...] = ()
     image: Image | None = None  # the input is an image's patches, not tokens
-    idle_parameters: int = 0  # of a vision tower that text batches never run
+    speech: Speech | None = None
+    towers: tuple[Layer, ...] = ()  # that turn images and sound into tokens
     block_path: str = "model.layers"  # of the list of blocks in transformers' model

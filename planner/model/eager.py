@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from planner.model.dimensions import Architecture
-from planner.model.families.common import COMPOSITE_ACTIVATIONS
+from planner.model.dimensions import COMPOSITE_ACTIVATIONS, Architecture
 from planner.model.graph import Op
 
 # Their norms keep one more tensor in fp32, where Llama's casts back to 16 bits first.

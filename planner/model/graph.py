@@ -144,12 +144,24 @@ class Measured:
 
 
 @dataclass(frozen=True)
+class Media:
+    """What a tower takes. Its operators' rows are those of one item of this size, and the job says what a sample has."""
+
+    kind: Literal["image", "audio"]
+    size: float  # pixels on a side, or seconds
+    tokens: int  # of the decoder's sequence, that such an item becomes
+    scaling: Literal["native", "tiled", "fixed"]  # another size has rows to match, is cut into tiles, or is resized
+    projects: bool = False  # the layer leads from the tower to the decoder, and is trained even if the tower is frozen
+
+
+@dataclass(frozen=True)
 class Body:
     """What a layer computes. Repeated layers have equal bodies, and are priced once."""
 
     ops: tuple[Op, ...]
     output: Extent  # elements that cross a cut after the layer, skip connections included
     measured: tuple[Measured, ...] = ()
+    media: Media | None = None  # set on a tower's layers
 
     @cached_property
     def parameters(self) -> int:
@@ -197,7 +209,16 @@ class Model:
 
     @cached_property
     def attentions(self) -> tuple[Attention, ...]:
-        return tuple(dict.fromkeys(op.attention for body in self.bodies for op in body.ops if op.attention))
+        """Those of the blocks, and not of a tower before them."""
+        bodies = {
+            id(layer.body): layer.body for layer in self.layers if not (layer.role == "input" and layer.body.media)
+        }
+        return tuple(dict.fromkeys(op.attention for body in bodies.values() for op in body.ops if op.attention))
+
+    @cached_property
+    def media(self) -> tuple[Media, ...]:
+        """What each of its towers takes."""
+        return tuple({body.media.kind: body.media for body in self.bodies if body.media}.values())
 
     @cached_property
     def scans(self) -> tuple[Scan, ...]:

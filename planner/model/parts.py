@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
-from planner.model.dimensions import Architecture
-from planner.model.families.common import COMPOSITE_ACTIVATIONS
+from planner.model.dimensions import COMPOSITE_ACTIVATIONS, Architecture
 from planner.model.graph import Extent, Op, OpKind, Split
 
 ONCE = Extent(fixed=1)  # a row per sample

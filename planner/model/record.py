@@ -95,6 +95,8 @@ def _body_faults(body: Body) -> Iterator[str]:
         yield "output is negative or too large"
     if any(min(each.forward_s, each.micro_batch) <= 0 or each.backward_s < 0 for each in body.measured):
         yield "a measured time or micro-batch is not positive"
+    if body.media and not (0 < body.media.size < MAX_SIZE and 0 <= body.media.tokens < MAX_SIZE):
+        yield "media has a size that is zero, negative or too large"
     for op in body.ops:
         positive = [op.width_in, op.width_out, op.parts, op.kernel_area, op.reach, op.rows.at(1)]
         counts = [op.rows.per_token, op.rows.fixed, op.parameters, op.tied_parameters, op.experts, op.saved_bytes or 0]

@@ -8,19 +8,19 @@ from planner.model.blocks import block, stream_reader
 from planner.model.dimensions import Architecture, Image
 from planner.model.graph import TOKENS, Body, Extent, Layer, Op
 from planner.model.parts import ONCE, activation_kind, dropout, linear, norm, over, weights
+from planner.model.whisper import speech_layers
 
 
 def transformer_layers(shape: Architecture) -> tuple[Layer, ...]:
     if shape.image:
         return _vision_layers(shape, shape.image)
     stream = Extent(per_token=shape.streams * shape.hidden)
-    blocks = _encoder_decoder_blocks(shape) if shape.kind == "encoder-decoder" else _blocks(shape, stream)
     head = _encoder_head(shape) if shape.kind == "encoder" else _decoder_head(shape)
-    return (
-        Layer("embedding", "input", Body(tuple(_embedding(shape)), stream)),
-        *blocks,
-        Layer("head", "head", Body(tuple(head), Extent())),
-    )
+    last = Layer("head", "head", Body(tuple(head), Extent()))
+    if shape.speech:
+        return (*speech_layers(shape, shape.speech, _embedding(shape)), last)
+    blocks = _encoder_decoder_blocks(shape) if shape.kind == "encoder-decoder" else _blocks(shape, stream)
+    return (*shape.towers, Layer("embedding", "input", Body(tuple(_embedding(shape)), stream)), *blocks, last)
 
 
 def _table(name: str, length: int, width: int) -> Op:
@@ -53,8 +53,6 @@ def _embedding(shape: Architecture) -> list[Op]:
             linear("layer_projection", hidden, width, False),
             replace(norm(shape, "layer_projection_norm", width), parameters=shape.layer_embedding),
         ]
-    if shape.idle_parameters:
-        ops.append(weights("vision_tower", shape.idle_parameters))
     return ops + dropout("embedding_dropout", shape.embedding_dropout, hidden)
 
 

@@ -35,6 +35,12 @@ class Job(Record):
     adapter: Literal["none", "lora", "qlora"] = Field("none", description="none, lora or qlora, on the blocks' matmuls")
     adapter_rank: int = Field(16, gt=0, le=4096, description="the adapters' rank")
     frozen_layers: int = Field(0, ge=0, description="leading blocks that are not trained, with the embedding")
+    images: int | None = Field(None, ge=0, le=4096, description="in a sample, for a model with a vision tower")
+    image_size: int | None = Field(None, ge=16, le=16384, description="pixels on a side of a square of the same area")
+    audio_seconds: float | None = Field(
+        None, ge=0, le=86400, description="in a sample, for a model with an audio tower"
+    )
+    freeze_tower: bool = Field(False, description="whether the vision or audio tower is frozen; its projector is not")
     mtp_layers: int = Field(0, ge=0, le=8, description="multi-token prediction layers after the last block")
     mean_document_len: int | None = Field(
         None, gt=0, description="tokens, if packed documents attend only within themselves"

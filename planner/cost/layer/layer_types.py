@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Literal
 
+from planner.cost.layer.media import for_job, items_of
 from planner.model.graph import Body, Extent, Layer, Model, Op
 from planner.plan.job import Job
 
@@ -38,19 +39,23 @@ class LayerType:
 def layer_types_of(model: Model, job: Job) -> tuple[LayerType, ...]:
     """The type of each layer, in the model's order. Equal layers share one object."""
     shared_type = cache(LayerType)
+    with_media: dict[int, Body] = {}
     layer_types = []
     blocks = 0
     incoming = Extent()
     for layer in model.layers:
         blocks += layer.role == "block"
         body = _with_extra_predictions(model, job.mtp_layers) if layer is model.layers[-1] else layer.body
+        body = with_media.setdefault(id(body), for_job(body, job)) if body.media else body
         layer_types.append(shared_type(layer.role, body, _training(layer, blocks, job), incoming))
-        incoming = layer.body.output
+        incoming = body.output if body.media else layer.body.output
     return tuple(layer_types)
 
 
 def _training(layer: Layer, blocks: int, job: Job) -> Training:
     """What is done to a layer's weights. `blocks` counts those up to it, itself included."""
+    if (media := layer.body.media) and (not items_of(media, job) or (job.freeze_tower and not media.projects)):
+        return "frozen"
     if job.frozen_layers and layer.role != "head" and blocks <= job.frozen_layers:
         return "frozen"
     if job.adapter == "none":

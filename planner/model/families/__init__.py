@@ -5,9 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from planner.model.dimensions import Architecture
-from planner.model.families import encoders, gpt, hybrid, llama, moe
+from planner.model.families import encoders, gemma4, gpt, hybrid, latent, llama, llama_like, moe, multimodal
 from planner.model.keys import Keys
 
-READERS: dict[str, Callable[[Keys], Architecture]] = (
-    gpt.READERS | llama.READERS | moe.READERS | hybrid.READERS | encoders.READERS
-)
+READERS: dict[str, Callable[[Keys], Architecture]] = {
+    **gpt.READERS,
+    **llama.READERS,
+    **llama_like.READERS,
+    **moe.READERS,
+    **latent.READERS,
+    **gemma4.READERS,
+    **hybrid.READERS,
+    **multimodal.READERS,
+    **encoders.READERS,
+}

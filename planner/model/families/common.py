@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from planner.model.dimensions import COMPOSITE_ACTIVATIONS
 from planner.model.keys import Keys
 
-COMPOSITE_ACTIVATIONS = ("gelu_new", "gelu_fast", "gelu_python", "gelu_accurate", "gelu_python_tanh")
 ACTIVATIONS = ("silu", "swish", "relu", "relu2", "gelu", "gelu_pytorch_tanh", "quick_gelu", "mish", "tanh")
 FULL = "full_attention"
 LINEAR = "linear_attention"
@@ -24,6 +24,10 @@ def head_size(keys: Keys, hidden: int, heads: int) -> int:
 def rope_number(keys: Keys, names: str, default: float) -> float:
     """transformers 5 moved these keys into `rope_parameters`."""
     return keys.part("rope_parameters").number(names, keys.number(names, default)) or default
+
+
+def rotary_fraction(keys: Keys, default: float) -> float:
+    return rope_number(keys, "partial_rotary_factor", default)
 
 
 def layer_kinds(

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from planner.model.dimensions import Architecture, Image
-from planner.model.families.common import ACTIVATIONS, COMPOSITE_ACTIVATIONS, activation, refuse_cross_attention
+from planner.model.dimensions import COMPOSITE_ACTIVATIONS, Architecture, Image, Speech
+from planner.model.families.common import ACTIVATIONS, activation, head_size, refuse_cross_attention
 from planner.model.families.gpt import classic
 from planner.model.keys import Keys
 
@@ -94,7 +94,44 @@ def _t5(keys: Keys, multilingual: bool = False) -> Architecture:
     )
 
 
+def _whisper(keys: Keys) -> Architecture:
+    hidden = keys.count("d_model", 384)
+    shape = classic(
+        keys,
+        "whisper",
+        keys.layers("encoder_layers", 4),
+        hidden,
+        keys.count("decoder_attention_heads", 6),
+        51865,
+        tied=True,
+    )
+    speech = Speech(
+        mel_bins=keys.count("num_mel_bins", 80),
+        frames=keys.count("max_source_positions", 1500),
+        heads=keys.count("encoder_attention_heads", 6),
+        ffn=keys.count("encoder_ffn_dim", 1536),
+    )
+    head_size(keys, hidden, speech.heads)
+    return replace(
+        shape,
+        kind="encoder-decoder",
+        decoder_layers=keys.layers("decoder_layers", 4),
+        ffn=keys.count("decoder_ffn_dim", 1536),
+        max_positions=keys.count("max_target_positions", 448),
+        activation=activation(keys, "activation_function", "gelu"),
+        fused_qkv=False,
+        key_bias=False,
+        embedding_dropout=keys.share("dropout"),
+        residual_dropout=keys.share("dropout"),
+        attention_dropout=keys.share("attention_dropout"),
+        mlp_dropout=keys.share("activation_dropout"),
+        speech=speech,
+        block_path="model.encoder.layers",
+    )
+
+
 READERS = {
+    "whisper": _whisper,
     "bert": _bert,
     "roberta": lambda keys: _bert(keys, "roberta", 50265),
     "xlm-roberta": lambda keys: _bert(keys, "xlm-roberta"),

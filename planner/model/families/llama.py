@@ -107,7 +107,7 @@ def _gemma2(keys: Keys) -> Architecture:
     )
 
 
-def _gemma3_text(keys: Keys) -> Architecture:
+def gemma3_text(keys: Keys) -> Architecture:
     shape = _gemma(keys, "gemma3_text", replace(_GEMMA2, vocab=262208, positions=131072, rope_theta=1e6))
     window, period = (
         keys.optional("sliding_window", 4096),
@@ -119,25 +119,6 @@ def _gemma3_text(keys: Keys) -> Architecture:
         qk_norm="head",
         windows=windows(keys, shape.layers, window, lambda index: (index + 1) % period != 0),
         logit_softcap=keys.number("final_logit_softcapping", 0) or None,
-    )
-
-
-def _gemma3(keys: Keys) -> Architecture:
-    """The text model, carrying the weights of its SigLIP tower and projector."""
-    text, vision = _gemma3_text(keys.part("text_config")), keys.part("vision_config")
-    width, ffn = vision.count("hidden_size", 768), vision.count("intermediate_size", 3072)
-    patch, norm = vision.count("patch_size", 16), 2 * width
-    attention, mlp = 4 * (width + 1) * width, (width + 1) * ffn + (ffn + 1) * width
-    stem = (vision.count("num_channels", 3) * patch**2 + 1 + (vision.count("image_size", 224) // patch) ** 2) * width
-    blocks = vision.layers("num_hidden_layers", 12) * (attention + mlp + 2 * norm)
-    pooling = width + attention + norm + mlp if vision.flag("vision_use_head", True) else 0
-    projector = width * text.hidden + width
-    return replace(
-        text,
-        family="gemma3",
-        tied=keys.flag("tie_word_embeddings", True),
-        idle_parameters=stem + blocks + norm + pooling + projector,
-        block_path="model.language_model.layers",
     )
 
 
@@ -192,8 +173,7 @@ READERS = {
     "qwen3": _qwen3,
     "gemma": _gemma,
     "gemma2": _gemma2,
-    "gemma3_text": _gemma3_text,
-    "gemma3": _gemma3,
+    "gemma3_text": gemma3_text,
     "phi": _phi,
     "phi3": _phi3,
     "olmo": _olmo,

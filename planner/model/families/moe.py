@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from planner.model.dimensions import Architecture, Experts, Latent
-from planner.model.families.common import windows
+from planner.model.dimensions import Architecture, Experts
+from planner.model.families.common import layer_kinds, windows
 from planner.model.families.llama import Defaults, all_sliding, base, biased, qwen_window
 from planner.model.keys import Keys
 
@@ -13,7 +13,7 @@ from planner.model.keys import Keys
 def routed_experts(keys: Keys, shape: Architecture, count: int, top_k: int | None) -> Experts:
     """Experts in every block, as wide as the MLP."""
     count = keys.count("n_routed_experts num_local_experts num_experts", count)
-    top_k = keys.count("num_experts_per_tok", top_k)
+    top_k = keys.count("num_experts_per_tok num_experts_per_token", top_k)
     if top_k > count:
         keys.refuse(f"num_experts_per_tok is {top_k}, but there are {count} experts", "Correct one of the two.")
     return Experts(count=count, top_k=top_k, ffn=shape.ffn, layers=(True,) * shape.layers)
@@ -70,40 +70,23 @@ def _qwen3_moe(keys: Keys) -> Architecture:
     )
 
 
-def deepseek(keys: Keys, shape: Architecture, experts: Experts, ffn: int, shared: int, dense: int) -> Architecture:
-    ffn, dense = keys.count("moe_intermediate_size", ffn), keys.count("first_k_dense_replace", dense, least=0)
+def fine_grained(keys: Keys, experts: Experts, ffn: int, shared: int, dense: int) -> Experts:
+    """DeepSeek's keys: narrow experts, some of them shared, after the first dense blocks."""
+    ffn = keys.count("moe_intermediate_size", ffn)
+    dense = keys.count("first_k_dense_replace", dense, least=0)
     period = keys.count("moe_layer_freq", 1)
-    latent = Latent(
-        q_rank=keys.optional("q_lora_rank", 1536),
-        kv_rank=keys.count("kv_lora_rank", 512),
-        rope_dim=keys.count("qk_rope_head_dim", 64),
-        value_dim=keys.count("v_head_dim", 128),
-    )
-    experts = replace(
-        experts,
-        ffn=ffn,
-        shared_ffn=ffn * (keys.optional("n_shared_experts", shared, least=0) or 0),
-        layers=tuple(index >= dense and index % period == 0 for index in range(shape.layers)),
-    )
-    head_dim = keys.count("qk_nope_head_dim", 128) + latent.rope_dim
-    return replace(biased(keys, shape), kv_heads=shape.heads, head_dim=head_dim, latent=latent, experts=experts)
+
+    def usual(index: int) -> str:
+        return "sparse" if index >= dense and index % period == 0 else "dense"
+
+    kinds = layer_kinds(keys, len(experts.layers), usual, ("dense", "sparse"), "mlp_layer_types")
+    shared = keys.optional("n_shared_experts num_shared_experts", shared, least=0) or 0
+    return replace(experts, ffn=ffn, shared_ffn=ffn * shared, layers=tuple(kind == "sparse" for kind in kinds))
 
 
 def grouped(keys: Keys, experts: Experts, groups: int, chosen: int) -> Experts:
-    reach = (keys.optional("topk_group", chosen) or 1) / (keys.optional("n_group", groups) or 1)
+    reach = (keys.optional("topk_group", chosen) or 1) / (keys.optional("n_group num_expert_group", groups) or 1)
     return replace(experts, reach=min(1, reach))
-
-
-def _deepseek_v2(keys: Keys) -> Architecture:
-    shape = replace(base(keys, "deepseek_v2", Defaults(vocab=102400, head_dim=64)), mlp_bias=keys.flag("mlp_bias"))
-    return deepseek(
-        keys, shape, grouped(keys, routed_experts(keys, shape, 64, None), 1, 1), ffn=1407, shared=2, dense=0
-    )
-
-
-def _deepseek_v3(keys: Keys) -> Architecture:
-    shape = base(keys, "deepseek_v3", Defaults(129280, 7168, 18432, 61, 128, head_dim=64, positions=4096))
-    return deepseek(keys, shape, grouped(keys, routed_experts(keys, shape, 256, 8), 8, 4), ffn=2048, shared=1, dense=3)
 
 
 def _gpt_oss(keys: Keys) -> Architecture:
@@ -123,8 +106,5 @@ READERS = {
     "olmoe": _olmoe,
     "qwen2_moe": _qwen2_moe,
     "qwen3_moe": _qwen3_moe,
-    "deepseek_v2": _deepseek_v2,
-    "deepseek_v3": _deepseek_v3,
-    "kimi_k2": _deepseek_v3,
     "gpt_oss": _gpt_oss,
 }

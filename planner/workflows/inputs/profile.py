@@ -68,10 +68,7 @@ def profile(
             model = measured(trace, progress)
     else:
         model = load_model(spec)
-        idle = sum(op.parameters for op in model.layers[0].body.ops if op.name == "vision_tower")
-        warnings = [
-            f"The vision tower's {idle:,} parameters take memory but no time; --from-code adds an image."
-        ] * bool(idle)
+        warnings = []
     model = _at_length(model, seq_len) if seq_len else model
     return Profiled(model, model.default_seq_len, {body: figures_of(body, model) for body in model.bodies}, warnings)
 

@@ -23,6 +23,7 @@ from planner.plan.lossy import allowed_names
 from planner.plan.store import is_plan, load_plan
 from planner.targets.registry import TARGETS, UNNAMED_RELEASES, check_release
 from planner.workflows.inputs.defaults import check_job, usual_batch
+from planner.workflows.inputs.media import check_media, usual_media
 from planner.workflows.inputs.profile import resolve_model
 from planner.workflows.planning.consent import require_consent
 
@@ -199,10 +200,12 @@ def _completed(inputs: Inputs) -> Inputs:
         "seq_len": seq_len,
         "global_batch": usual_batch(model, cluster, job, seq_len),
         "precision": "bf16" if all(device.bf16 for device in cluster.device_kinds) else "fp16",
+        **usual_media(model, job, seq_len),
     }
     defaults = {key: value for key, value in defaults.items() if getattr(job, key) is None and value is not None}
     job = job.model_copy(update=defaults)
     job = job.model_copy(update={"allow": allowed_names(job.allow)})
     require_consent(job)
     check_job(model, cluster, job)
+    check_media(model, job)
     return replace(inputs, job=job, assumed=tuple(dict.fromkeys((*inputs.assumed, *defaults))))
