@@ -68,7 +68,7 @@ class Workload:
         self.type_counts = Counter(self.layer_types)
         self.results: dict[Callable[..., Any], dict[Any, Any]] = defaultdict(dict)
         # Under autocast the stream is fp32 if it starts from a table of weights, and not if from a matmul.
-        self._from_table = any(op.kind in ("embedding", "add") for op in model.layers[0].body.ops)
+        self._from_table = any(op.kind in ("embedding", "add") for op in model.entry.body.ops)
 
         # Transformer Engine switches its tp overlap off in a model with latent attention. Before Blackwell, tp and cp
         # overlap only in one CUDA queue, where FSDP and the experts' overlap need several.

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from planner.errors import PlannerError, suggest
+from planner.errors import PlannerError
 from planner.model.dimensions import Architecture, Head
 from planner.model.families import READERS
 from planner.model.graph import Model
@@ -60,8 +60,13 @@ def _model(keys: Keys, name: str) -> Model:
         default_seq_len=None if shape.image else min(shape.max_positions, USUAL_SEQ_LEN),
         max_seq_len=shape.max_positions if shape.position == "learned" and not shape.image else None,
         config=essential(config),
-        chained=not shape.decoder_layers,
+        chained=not shape.decoder_layers and not any(map(_borrows, shape.variants)),
     )
+
+
+def _borrows(block: Architecture) -> bool:
+    """Whether the block takes more from the layers before it than their stream."""
+    return bool(block.layer_embedding or not block.kv_projections or (block.indexer and block.indexer.borrowed))
 
 
 def read_architecture(keys: Keys) -> Architecture:
@@ -104,12 +109,26 @@ def _family(keys: Keys) -> str:
         raise PlannerError("missing_key", message, "Pass a Hugging Face config.json, a saved profile or a saved plan.")
     family = str(keys.config["model_type"]).strip().lower()
     if family not in FAMILIES:
-        nearest = suggest(family, FAMILIES, " ").strip()
         message = f"{keys.where}: there is no config reader for model_type {family!r:.60}."
-        raise PlannerError(
-            "unknown_architecture", message, f"{nearest} Otherwise, t{_TRACE_IT[1:]}" if nearest else _TRACE_IT
-        )
+        raise PlannerError("unknown_architecture", message, typo_hint(family, FAMILIES) or _TRACE_IT)
     return family
+
+
+def typo_hint(typed: str, families: Iterable[str]) -> str:
+    """Names a family that differs only by separators, doubled letters or two swapped ones; or else is empty.
+
+    Families' names are often one letter or digit apart, and the nearest is then another model.
+    """
+
+    def plain(name: str) -> str:
+        return re.sub(r"([a-z])\1", r"\1", re.sub(r"[-_ ]", "", name))
+
+    swaps = (
+        typed[: pair.start()] + pair[1][::-1] + typed[pair.end(1) :]
+        for pair in re.finditer("(?=([a-z]{2}))", typed[:60])
+    )
+    spellings = {plain(each) for each in (typed, *swaps)}
+    return next((f"Did you mean '{family}'?" for family in families if plain(family) in spellings), "")
 
 
 def _head(keys: Keys, kind: str) -> Head:

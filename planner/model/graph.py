@@ -145,7 +145,7 @@ class Measured:
 
 @dataclass(frozen=True)
 class Media:
-    """What a tower takes. Its operators' rows are those of one item of this size, and the job says what a sample has."""
+    """What a tower takes. Its operators' rows are those of one item of this size; the job says what a sample has."""
 
     kind: Literal["image", "audio"]
     size: float  # pixels on a side, or seconds
@@ -214,6 +214,11 @@ class Model:
             id(layer.body): layer.body for layer in self.layers if not (layer.role == "input" and layer.body.media)
         }
         return tuple(dict.fromkeys(op.attention for body in bodies.values() for op in body.ops if op.attention))
+
+    @cached_property
+    def entry(self) -> Layer:
+        """The layer that the blocks' stream starts in: the last of the inputs, after any tower."""
+        return next((layer for layer in reversed(self.layers) if layer.role == "input"), self.layers[0])
 
     @cached_property
     def media(self) -> tuple[Media, ...]:

@@ -22,7 +22,7 @@ class Keys:
         self.config, self.where = config, where
         self.asked: list[list[str]] = []
         self.absent: list[str] = []
-        self._parts: list[Keys] = []
+        self.parts: dict[str, Keys] = {}
 
     def refuse(self, problem: str, remedy: str) -> NoReturn:
         raise PlannerError("bad_value", f"{self.where}: {problem}.", remedy)
@@ -107,8 +107,7 @@ class Keys:
         name, value = self._find(names, None)
         if not isinstance(value, Mapping | None):
             self.refuse(f"{name} is {value!r:.60}", "Write it as a table of keys and values.")
-        self._parts.append(Keys(value or {}, f"{self.where}, {name}"))
-        return self._parts[-1]
+        return self.parts.setdefault(name, Keys(value or {}, f"{self.where}, {name}"))
 
     def quotient(self, total: int, parts: int, what: str) -> int:
         if total % parts:
@@ -123,5 +122,5 @@ class Keys:
                 meant := get_close_matches(str(name).strip().lower(), self.absent, 1, MISSPELT_SIMILARITY)
             ):
                 raise PlannerError("unknown_key", f"{self.where}: unknown key '{name}'.", f"Did you mean '{meant[0]}'?")
-        for part in self._parts:
+        for part in self.parts.values():
             part.refuse_misspellings()

@@ -10,6 +10,7 @@ from typing import Any
 from planner.errors import PlannerError
 from planner.files import read_document, to_json, validate, write_text
 from planner.model.graph import Model
+from planner.model.record import model_of
 from planner.plan.document import Plan
 from planner.plan.layout import Assignment, Strategy
 from planner.plan.rules import value_objection
@@ -32,7 +33,21 @@ def load_plan(path: str | Path) -> Plan:
             raise PlannerError("bad_value", f"{path}: layout.{objection}", "Correct it, or plan again.")
     if missing := [key for key in ("global_batch", "precision") if getattr(plan.job, key) is None]:
         raise PlannerError("missing_key", f"{path}: 'job.{missing[0]}' is missing.", "Add it, or plan again.")
-    return _with_sources(plan, lambda source: os.path.normpath(path.parent / source))
+    return _with_sources(_with_idle_tower(plan), lambda source: os.path.normpath(path.parent / source))
+
+
+def _with_idle_tower(plan: Plan) -> Plan:
+    """Release 0.1 planned Gemma 3 on text alone, and kept its tower's weights in the embedding's layer."""
+    config = plan.model.config or {}
+    if config.get("model_type") != "gemma3" or plan.model.layers or plan.job.images is not None:
+        return plan
+    if not plan.stages or not plan.stages[0].layers:
+        return plan
+    first, *others = plan.stages
+    names = [layer.name for layer in model_of(plan.model).layers if layer.body.media]
+    tower = [first.layers[0].model_copy(update={"name": name}) for name in names]
+    stages = [first.model_copy(update={"layers": tower + first.layers}), *others]
+    return plan.model_copy(update={"stages": stages, "job": plan.job.model_copy(update={"images": 0})})
 
 
 def plan_json(plan: Plan, folder: Path = Path()) -> str:

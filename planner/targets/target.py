@@ -85,6 +85,7 @@ class Target:
     job_rules: tuple[JobRule, ...]  # whatever the layout
     rules: tuple[Rule, ...]  # the most basic first
     accepts: Mapping[str, tuple[Choice, ...]] = field(default_factory=dict)  # legal too, but never faster or smaller
+    builds_towers: bool = True  # false if it builds only the decoder of a multimodal model
 
     def release(self, job: Job) -> Release:
         return release_for(self.releases, job)

@@ -15,13 +15,14 @@ pytestmark = pytest.mark.slow
 
 # Keys whose defaults make no model that transformers itself can run.
 NEEDED = {
+    "nemotron": {"num_key_value_heads": 8},
     "ministral": {"head_dim": 128},
     "deepseek_v2": {"num_experts_per_tok": 6, "moe_intermediate_size": 1408},
 }
 SWITCHES = (
     "tie_word_embeddings attention_bias mlp_bias qkv_bias enable_bias do_layer_norm_before qk_layernorm lm_head_bias"
     " layer_norm_elementwise_affine use_parallel_residual bias multi_query new_decoder_architecture"
-    " downsample_in_first_stage"
+    " downsample_in_first_stage use_qk_norm use_conv_bias use_bias mamba_proj_bias attention_k_eq_v"
 )
 SIZES = {
     "vocab_size": (1000, 4099), "intermediate_size": (96, 1000), "num_key_value_heads": (1, 2, 4), "head_dim": (32, 96),
@@ -30,13 +31,34 @@ SIZES = {
     "moe_intermediate_size": (40,), "shared_expert_intermediate_size": (72,), "decoder_sparse_step": (2,),
     "mlp_only_layers": ([0],), "n_shared_experts": (1, 3), "q_lora_rank": (None, 24), "kv_lora_rank": (40,),
     "first_k_dense_replace": (0, 2), "type_vocab_size": (1, 3), "patch_size": (8, 32), "layer_type": ("basic",),
+    "moe_latent_size": (64,), "n_groups": (2,), "linear_num_key_heads": (4,), "linear_value_head_dim": (32,),
+    "index_n_heads": (3,), "hc_mult": (2,), "o_groups": (4,), "shared_intermediate_size": (72,), "num_mel_bins": (128,),
+    "interleave_moe_layer_step": (2,), "hidden_size_per_layer_input": (0, 32), "conv_kernel": (2,),
 }  # fmt: skip
+
+
+WRAPPERS = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "llama4", "gemma3")
+WRAPPERS += ("gemma4", "mistral3", "kimi_k25")
+LATENT = ("deepseek", "kimi", "mistral4", "glm4_moe_lite", "glm_moe_dsa")
 
 
 def shallow(family, layers=2):
     depth = {"num_layers" if family in ("t5", "mt5") else "num_hidden_layers": layers}
-    keys = {"resnet": {}, "gemma3": {"text_config": depth, "vision_config": depth}}.get(family, depth)
-    dense = {"first_k_dense_replace": 1} if family.startswith(("deepseek", "kimi")) else {}
+    if family in WRAPPERS:
+        vision = {"depth": layers} if family.startswith("qwen") else depth
+        return {"model_type": family, "text_config": depth, "vision_config": vision}
+    own = {
+        "resnet": {},
+        "whisper": {"encoder_layers": layers, "decoder_layers": layers},
+        "nemotron_h": {"hybrid_override_pattern": "M*E-"},
+        "granitemoehybrid": {"num_hidden_layers": 2, "layer_types": ["mamba", "attention"]},
+        "kimi_linear": {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
+        "deepseek_v4": {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128]},
+    }
+    keys = own.get(family, depth) | (
+        {"full_attention_interval": 2} if family.startswith(("qwen3_5", "qwen3_n")) else {}
+    )
+    dense = {"first_k_dense_replace": 1} if family.startswith((*LATENT, "glm4_moe")) else {}
     return {"model_type": family, **keys, **dense, **NEEDED.get(family, {})}
 
 
@@ -59,14 +81,30 @@ def test_absent_keys_take_transformers_defaults(family):
 def test_random_variants_have_transformers_count(family):
     chance, known = random.Random(family), built(shallow(family)).config.to_dict()
     options = dict.fromkeys(SWITCHES.split(), (True, False)) | SIZES
-    if family.startswith(("deepseek", "kimi")):  # latent attention has no grouped heads, and other keys size them
+    if family.startswith((*LATENT, "mamba")):  # latent attention has no grouped heads, and other keys size them
         del options["num_key_value_heads"], options["head_dim"]
+    if family in ("deepseek_v32", "glm_moe_dsa", "deepseek_v4"):  # the indexer reads the low-rank queries
+        options["q_lora_rank"] = (24,)
     if family.endswith(("bert", "berta")):  # untied, transformers 5 keeps a second bias, which nothing uses
         del options["tie_word_embeddings"]
     for _ in range(8):
         keys = {key: chance.choice(values) for key, values in options.items() if key in known and chance.random() < 0.5}
         config = shallow(family, 3) | keys | {"pad_token_id": 1}
         assert model_from_config(config, family, family).parameters == count(built(config)), keys
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_config_reads_alike_once_transformers_has_saved_it(family):
+    module = built(shallow(family))
+    saved = json.loads(module.config.to_json_string(use_diff=False))
+    if family not in ("t5", "mt5"):  # whose saved config is tied, whatever it was
+        assert model_from_config(saved, family, family).parameters == count(module)
+
+
+def test_gemma_4s_small_models_share_keys_and_hear():
+    text = {"num_hidden_layers": 12, "num_kv_shared_layers": 6, "use_double_wide_mlp": True}
+    config = {"model_type": "gemma4", "text_config": text, "vision_config": {}, "audio_config": {}}
+    assert model_from_config(config, "small", "small").parameters == count(built(config))
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "bert", "roberta", "t5", "vit", "resnet"])
@@ -86,7 +124,7 @@ def test_builtins_have_transformers_count_and_module_paths(name):
     model = load_model(name)
     module = built(model.config)
     assert model.parameters == count(module)
-    blocks = [layer for layer in model.layers if layer.role == "block" and layer.name.split(".")[0] == "block"]
+    blocks = [layer for layer in model.layers if layer.module and layer.name.split(".")[0] in ("block", "vision")]
     assert all(count(module.get_submodule(layer.module)) == layer.body.parameters for layer in blocks)
 
 

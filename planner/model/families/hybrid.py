@@ -47,6 +47,7 @@ def _nemotron_h(keys: Keys) -> Architecture:
     shape = replace(
         base(keys, "nemotron_h", Defaults(131072, 4096, 21504, kv_heads=8, head_dim=head_dim, positions=4096)),
         layers=len(kinds),
+        tied=False,  # transformers never ties it
         position="none",
         gated=False,
         activation=activation(keys, "mlp_hidden_act", "relu2"),
@@ -167,7 +168,7 @@ def qwen3_5_moe_text(keys: Keys) -> Architecture:
 
 def _kimi_linear(keys: Keys) -> Architecture:
     defaults = Defaults(163840, 2304, 9216, 27, 32, head_dim=64, positions=1048576, norm_eps=1e-5)
-    shape = replace(base(keys, "kimi_linear", defaults), position="none")
+    shape = replace(base(keys, "kimi_linear", defaults), position="none", tied=False)  # transformers never ties it
     experts = fine_grained(keys, grouped(keys, routed_experts(keys, shape, 256, 8), 1, 1), ffn=1024, shared=1, dense=1)
     shape = with_latent(keys, shape, experts, replace(DEEPSEEK_LATENT, q_rank=None))
     own = keys.part("linear_attn_config")

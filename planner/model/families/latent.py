@@ -52,6 +52,8 @@ def _glm4_moe_lite(keys: Keys) -> Architecture:
     defaults = Defaults(154880, 2048, 10240, 47, 20, head_dim=64, positions=202752, norm_eps=1e-5)
     shape = base(keys, "glm4_moe_lite", defaults)
     experts = fine_grained(keys, grouped(keys, routed_experts(keys, shape, 64, 4), 1, 1), ffn=1536, shared=1, dense=1)
+    if not keys.config.get("mlp_layer_types"):  # transformers does not read first_k_dense_replace
+        experts = replace(experts, layers=tuple(index > 0 for index in range(shape.layers)))
     return with_latent(keys, shape, experts, replace(DEEPSEEK_LATENT, q_rank=768, value_dim=256), unrotated=192)
 
 

@@ -20,7 +20,7 @@ _QWEN_PATH = "model.visual.blocks"
 
 def _encoder(keys: Keys, family: str, path: str, layers: int, hidden: int, heads: int, ffn: int) -> Architecture:
     """A vision transformer's blocks, with biases and layer norms."""
-    hidden = keys.count("embed_dim hidden_size vt_hidden_size", hidden)
+    hidden = keys.count("embed_dim" if family == "qwen2_vl" else "hidden_size vt_hidden_size", hidden)
     heads = keys.count("num_attention_heads num_heads vt_num_attention_heads", heads)
     return Architecture(
         family=family,
@@ -89,9 +89,8 @@ def _qwen_tower(keys: Keys, shape: Architecture, patch: int, width_out: int, *, 
 
 
 def qwen2(keys: Keys) -> Tower:
-    width = keys.count("embed_dim", 1280)
-    shape = _encoder(Keys({"embed_dim": width, **keys.config}, keys.where), "qwen2_vl", _QWEN_PATH, 32, width, 16, 1)
-    shape = replace(shape, ffn=int(width * keys.number("mlp_ratio", 4)))
+    shape = _encoder(keys, "qwen2_vl", _QWEN_PATH, 32, 1280, 16, 1)
+    shape = replace(shape, ffn=int(shape.hidden * keys.number("mlp_ratio", 4)))
     return _qwen_tower(keys, shape, 14, keys.count("hidden_size", 3584), bias=False)
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from planner.cluster.guesses import deciding_guesses
 from planner.plan.describe import CAUSE_NAMES, layout_text
 from planner.plan.document import Alternative, PlacedLayer, Plan, Prediction
+from planner.plan.job import Job
 from planner.report import text
 from planner.report.terminal.budget import budget_text
 from planner.report.terminal.lossy import lossy_text
@@ -82,8 +83,17 @@ def job_text(plan: Plan) -> str:
     )
     assumed = ", ".join(key.removeprefix("job.") for key in plan.assumed)
     tuning = f", {job.adapter} of rank {job.adapter_rank}" if job.adapter != "none" else ""
+    sequences += _media_text(job)
     described = f"{sequences}, {job.precision}, {job.optimizer}{tuning}, memory margin {job.memory_margin:.0%}"
     return described + (f" (assumed: {assumed})" if assumed else "")
+
+
+def _media_text(job: Job) -> str:
+    images = [f"{text.counted(job.images, 'image')} of {job.image_size} px"] if job.images else []
+    sound = [f"{job.audio_seconds:g} s of audio"] if job.audio_seconds else []
+    if not images + sound:
+        return " of text alone" if job.images == 0 else ""
+    return f" with {' and '.join(images + sound)} each" + ", tower frozen" * job.freeze_tower
 
 
 def step_text(prediction: Prediction) -> str:

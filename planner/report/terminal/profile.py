@@ -28,6 +28,8 @@ def show(profiled: Profiled) -> None:
     blocks = text.counted(model.blocks, "block")
     text.paragraph(f"{model.name}: {model.parameters:,} parameters in {blocks}", bold=True)
     sample = f"One sequence of {profiled.seq_len:,} tokens" if profiled.seq_len else "One sample"
+    for media in model.media:
+        sample += f" and an image of {media.size:g} px" if media.kind == "image" else f" and {media.size:g} s of audio"
     flops = sum(figures[layer.body].forward_flops for layer in model.layers)
     saved = sum(figures[layer.body].saved_bytes for layer in model.layers)
     text.paragraph(f"{sample} takes {_flops(flops)} forward and saves {text.size(saved)} at 16 bits.{_lengths(model)}")

@@ -16,7 +16,7 @@ _COLUMN = re.compile(
 )
 _ROW = re.compile(r"(^|\.)(o_proj|out_proj|down_proj|fc2|output\.dense|(self_attn|attention)\.dense|dense_4h_to_h)$")
 _HEAD_NORM = re.compile(r"\.[qk]_(layer)?norm$")
-_INPUT = re.compile(r"embed(?!_out)|\bwte\b|\bwpe\b|project_in|vision_tower|multi_modal_projector")
+_INPUT = re.compile(r"embed(?!_out)|\bwte\b|\bwpe\b|project_in|_tower|visual|vision_model|projector")
 
 
 def is_traced(layer: Layer) -> bool:

@@ -191,7 +191,8 @@ class Parallel:
                 block.set_modules_to_backward_prefetch([block])  # type: ignore[operator]
 
     def _replicated(self, model: nn.Module) -> nn.Module:
-        idle = any(op.name in ("unused", "vision_tower") for op in self._recipe.graph.layers[0].body.ops)
+        graph = self._recipe.graph
+        idle = bool(graph.media) or any(op.name == "unused" for op in graph.layers[0].body.ops)
         replicated = DistributedDataParallel(
             model,
             process_group=self.mesh.get_group("copies"),

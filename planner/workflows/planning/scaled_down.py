@@ -72,6 +72,9 @@ def for_trial(model: Model, job: Job, assignment: Assignment, *, keep_ranks: boo
     precision = job.precision if layout.cp > 1 and on_gpus else "fp32"  # their flash kernels are 16-bit
     job = job.model_copy(update={"global_batch": batch, "precision": precision, "compile": False})
     changes, scale = [], GPU_FACTOR * layout.devices if on_gpus else 1
+    if job.images or (job.audio_seconds and model.media[-1].tokens):
+        job = job.model_copy(update={"images": 0, "audio_seconds": 0})
+        changes.append("text alone")
     limits = MAX_PARAMETERS * scale, MAX_MULTIPLY_ADDS * scale
     if micro_batches > MAX_MICRO_BATCHES or not _is_within(model, job, layout, *limits):
         layout = replace(layout, micro_batch=min(layout.micro_batch, MAX_MICRO_BATCH))
