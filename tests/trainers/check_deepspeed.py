@@ -70,6 +70,7 @@ def step_as_if_large(case):
     if case.traffic is not None and case.layout.zero == 3:
         config = json.loads((path := case.folder / "ds_config.json").read_text())
         config["zero_optimization"] |= {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
+        config["zero_optimization"] |= {"stage3_prefetch_bucket_size": 0}
         path.write_text(json.dumps(config))
     take_steps(case)
 
