@@ -19,7 +19,7 @@ from planner.model.transformer import transformer_layers
 FAMILIES = (*READERS, "resnet")
 USUAL_SEQ_LEN = 4096  # a config's own length is that of its long-context extension, not of most training
 
-_TRACE_IT = "Trace it instead: planner profile MODEL --from-code -o profile.json"
+_TRACE_IT = "With the torch extra (pip install '.[torch]'), planner traces it, as `profile --from-code` does."
 _IRRELEVANT = ("id2label", "label2id", "auto_map", "quantization_config", "task_specific_params", "_name_or_path")
 _HEADS: dict[str, Head] = {
     "ForCausalLM": "lm",

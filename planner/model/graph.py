@@ -235,5 +235,9 @@ class Model:
         return max(op.experts for body in self.bodies for op in body.ops)
 
     @cached_property
+    def traced(self) -> bool:
+        return self.layers[0].body.ops[0].saved_bytes is not None
+
+    @cached_property
     def tied(self) -> bool:
         return any(op.tied_parameters for body in self.bodies for op in body.ops)

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from copy import deepcopy
 from inspect import signature
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from planner.errors import PlannerError, suggest
-from planner.model.config import USUAL_SEQ_LEN
+from planner.errors import PlannerError
+from planner.model.config import USUAL_SEQ_LEN, typo_hint
 from planner.runtime import require
 from planner.runtime.user_module import cause_of
 
@@ -36,10 +35,9 @@ def build(config: Mapping[str, Any], dtype: torch.dtype = torch.float32, *, eage
     family = "deepseek_v3" if family == "kimi_k2" else family  # it is that model under another name
     if family not in transformers.CONFIG_MAPPING:
         message = f"transformers {transformers.__version__} has no model_type {family!r:.60}."
-        remedy = suggest(
-            family, transformers.CONFIG_MAPPING.keys(), f"A repository's code is never run. {_USE_A_FACTORY}"
-        )
-        raise PlannerError("unknown_architecture", message, remedy)
+        typo = typo_hint(family, transformers.CONFIG_MAPPING.keys())
+        remedy = f"Upgrade transformers, if a later release has it. A repository's code is never run. {_USE_A_FACTORY}"
+        raise PlannerError("unknown_architecture", message, typo or remedy)
     tables = [getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES") for task in _AUTO_CLASSES]
     usual = [table[family] for table in (*tables, modeling_auto.MODEL_MAPPING_NAMES) if family in table]
     try:
@@ -62,12 +60,19 @@ def build(config: Mapping[str, Any], dtype: torch.dtype = torch.float32, *, eage
 
 def _without_code(config: Mapping[str, Any]) -> dict[str, Any]:
     return {
-        key: _without_code(value) if isinstance(value, Mapping) else deepcopy(value)
+        key: _decoded(value)
         for key, value in config.items()
         if not (str(key).startswith("_") and "remove" not in key)
         and not str(key).endswith("_implementation")
         and key not in ("auto_map", "quantization_config")
     }
+
+
+def _decoded(value: Any) -> Any:
+    """A copy, in which transformers' own spelling of infinity is a number again."""
+    if isinstance(value, Mapping):
+        return float(value["__float__"]) if "__float__" in value else _without_code(value)
+    return [_decoded(each) for each in value] if isinstance(value, list) else value
 
 
 def _first(settings: Any, *names: str) -> Any:

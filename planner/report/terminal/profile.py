@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from planner.model.graph import Body, Layer, Model
 from planner.report import text
-from planner.workflows.inputs.profile import Profiled
+from planner.workflows.inputs.profile import Profiled, traced_note
 
 _PREFIXES = (("P", 1e15), ("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3))
 
@@ -33,6 +33,8 @@ def show(profiled: Profiled) -> None:
     flops = sum(figures[layer.body].forward_flops for layer in model.layers)
     saved = sum(figures[layer.body].saved_bytes for layer in model.layers)
     text.paragraph(f"{sample} takes {_flops(flops)} forward and saves {text.size(saved)} at 16 bits.{_lengths(model)}")
+    if traced := traced_note(model):
+        text.paragraph(traced)
 
     measured = next((body.measured[0] for body in alike if body.measured), None)
     header = ["layer", "count", "parameters", "forward", "saved", "across the cut", "split matmuls"]

@@ -20,7 +20,11 @@ def find_blocks(recording: Recording) -> list[Call]:
 
 def _parameters(call: Call) -> int:
     """Without lookup tables, which would outweigh the blocks of a small stack."""
-    modules = (each for each in call.module.modules() if not isinstance(each, nn.Embedding) and call.end > call.start)
+    modules = (
+        each
+        for each in call.module.modules()
+        if not isinstance(each, nn.Embedding | nn.EmbeddingBag) and call.end > call.start
+    )
     return sum(parameter.numel() for each in modules for parameter in each.parameters(recurse=False))
 
 
@@ -35,10 +39,13 @@ def _has_sum(recording: Recording, call: Call, outside: list[Call]) -> bool:
 
 
 def _repeated(call: Call, recording: Recording) -> list[Call]:
-    composites = [child for child in call.children if child.children and _parameters(child)]
+    composites = [child for child in call.children if (child.children or child.twin) and _parameters(child)]
     classes = Counter(type(child.module) for child in composites)
     blocks = []
     for child in composites:
+        if child.twin:
+            blocks += [child] * (child.twin in blocks)
+            continue
         inner = _repeated(child, recording)
         holder = recording.root.module.get_submodule(child.path.rpartition(".")[0])
         is_listed = isinstance(holder, nn.ModuleList) and len({type(each) for each in holder}) == 1

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import cast
 
 from planner.model.graph import OpKind, Split
+from planner.runtime.trace import scans
 from planner.runtime.trace.recorder import Call, Event, Origin, Recording, Value, View
 
 _NAMES: dict[OpKind, str] = {
@@ -14,7 +16,7 @@ _NAMES: dict[OpKind, str] = {
     "conv": "convolution",
     "attention": "_scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention"
     " _scaled_dot_product_flash_attention_for_cpu",
-    "embedding": "embedding",
+    "embedding": "embedding _embedding_bag",
     "layer_norm": "native_layer_norm native_group_norm",
     "rms_norm": "_fused_rms_norm",
     "batch_norm": "native_batch_norm _native_batch_norm_legit _batch_norm_with_update",
@@ -35,6 +37,7 @@ class Node:
     events: list[Event]
     split: Split = "none"
     experts: int = 0
+    share: float = 1  # of its rows that count: code that runs every expert on every token needs only the chosen
 
     @property
     def call(self) -> Call:
@@ -69,10 +72,14 @@ def nodes_of(recording: Recording) -> list[Node]:
     for kind, events in (*_attentions(recording), *_norms(recording.root, recording), *_losses(recording)):
         if not any(event in nodes for event in events):
             nodes |= dict.fromkeys(events, Node(kind, events))
-    singles = (nodes.get(event) or Node(KINDS.get(event.name, "other"), [event]) for event in recording.events)
+    singles = (nodes.get(event) or Node(_kind(event), [event]) for event in recording.events)
     ordered = sorted(set(singles), key=lambda node: node.events[-1].index)
     _mark_experts(ordered)
     return ordered
+
+
+def _kind(event: Event) -> OpKind:
+    return cast(OpKind, event.args[1]) if event.name == scans.OPERATOR else KINDS.get(event.name, "other")
 
 
 def _attentions(recording: Recording) -> Iterator[tuple[OpKind, list[Event]]]:
@@ -116,6 +123,26 @@ def _is_stack(weight: View) -> bool:
     return bool(weight.value.parameter and tensor.dim() == 3 and tensor.stride(0) and len(tensor) > 1)
 
 
+def _mark_unchosen(nodes: list[Node], first: Node) -> list[Node]:
+    """If every token goes through every expert in spite of a router's choice, the nodes that have all those rows."""
+    rows = first.operands[0].tensor
+    outer = first.call.parent or first.call
+    around = [node for node in nodes if outer.start <= node.events[-1].index < outer.end]
+    choices = (node.events[0] for node in around if node.events[0].name == "topk")
+    choice = next((each for each in choices if each.args[0].shape[-1] == len(rows)), None)
+    if rows.dim() != 3 or choice is None or choice.args[0].numel() != len(rows) * rows.shape[1]:
+        return []
+
+    def has_all_rows(node: Node) -> bool:
+        views = (node.output, *node.reads)
+        return any(view.value.is_activation and view.tensor.numel() == rows.numel() for view in views)
+
+    wide = [node for node in around if first.call in node.call.lineage() or has_all_rows(node)]
+    for node in wide:
+        node.share = choice.args[1] / len(rows)
+    return wide
+
+
 def _mark_experts(nodes: list[Node]) -> None:
     """A matmul by a stack of weights is routed. In its module, rows are dispatched before it and combined after."""
     stacks: dict[Call, list[int]] = {}
@@ -125,12 +152,15 @@ def _mark_experts(nodes: list[Node]) -> None:
     for call, indices in stacks.items():
         first, last = nodes[indices[0]], nodes[indices[-1]]
         inside = [node for node in nodes if call.start <= node.events[-1].index < call.end]
-        weighted = [node for node in inside if any(read.value.parameter for read in node.reads)]
+        inside = _mark_unchosen(nodes, first) or inside
+        weighted = [
+            node for node in inside if call in node.call.lineage() and any(read.value.parameter for read in node.reads)
+        ]
         for node in {*nodes[indices[0] : indices[-1] + 1], *weighted}:
             node.experts = len(first.operands[1].tensor)
         before = [node for node in inside if node.output.value is first.operands[0].value]
         after = [node for node in inside if node.events[0].index > last.events[0].index and not node.experts]
-        after = [node for node in after if node.output.tensor.numel() == last.output.tensor.numel()]
+        after = [node for node in after if node.output.tensor.numel() == last.output.tensor.numel() or node.share < 1]
         if before and after and first is not last:
             before[0].kind, after[0].kind = "dispatch", "combine"
             before[0].experts = after[0].experts = first.experts

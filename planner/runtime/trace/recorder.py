@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from enum import Flag, auto
 from functools import partial
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from planner.errors import PlannerError
 from planner.runtime.trace.fake_tensors import forget_value, tensors_in
+from planner.runtime.trace.repeats import TRACED_OF_A_KIND, kind_of_call, kinds_of_blocks
 from planner.runtime.user_module import Inputs, call, cause_of
+
+REPEAT = "repeat_of_block"  # the one event of a block that was not run
 
 
 class Origin(Flag):
@@ -62,6 +68,7 @@ class Call:
     output: Any = None
     taken: Value | None = None  # its first argument
     given: Value | None = None  # the first tensor of its output
+    twin: Call | None = None  # an earlier call that computes alike: this one did not run, and is a single event
 
     def lineage(self) -> Iterator[Call]:
         yield self
@@ -96,6 +103,7 @@ class _Recorder(TorchDispatchMode):
         self.packed: list[tuple[Value, int]] = []
         self.current = Call("", module, None, 0)
         self.operator = ""
+        self._alike: dict[Hashable, list[Call]] = defaultdict(list)
         self._values: dict[torch.UntypedStorage, Value] = {}
         self._dtype = max(module.parameters(), key=Tensor.numel).dtype
         for name, parameter in module.named_parameters():
@@ -125,6 +133,26 @@ class _Recorder(TorchDispatchMode):
         self.current.end, self.current.output = len(self.events), output
         self.current.given = self._first_value(output)
         self.current = self.current.parent or self.current
+
+    def run_or_repeat(self, forward: Callable[..., Any], kind: Hashable, *args: Any, **kwargs: Any) -> Any:
+        """A block's output. Once enough of its kind have run, it is made in the image of the last one's."""
+        earlier = self._alike[kind, kind_of_call(args, kwargs)]
+        if len(earlier) < TRACED_OF_A_KIND:
+            earlier.append(self.current)
+            return forward(*args, **kwargs)
+        twin = self.current.twin = earlier[-1]
+        given = tensors_in((args, kwargs))
+        twins_given = tensors_in((twin.args, twin.kwargs))
+        passed_on = dict(zip(map(id, twins_given), given, strict=True))
+        made = {
+            id(each): torch.empty_like(each).requires_grad_(each.requires_grad).clone()
+            for each in tensors_in(twin.output)
+            if id(each) not in passed_on
+        }
+        for each in made.values():
+            forget_value(each)
+        self._note(REPEAT, (), list(map(self._view, given)), list(made.values()))
+        return tree_map_only(Tensor, lambda each: (passed_on | made)[id(each)], twin.output)
 
     def pack(self, tensor: Tensor) -> Tensor:
         self.packed.append((self._view(tensor).value, len(self.events)))
@@ -161,10 +189,12 @@ class _Recorder(TorchDispatchMode):
                 write.value.writer = event
 
 
-def record(module: nn.Module, inputs: Inputs) -> Recording:
+def record(module: nn.Module, inputs: Inputs, *, skip_repeats: bool = False) -> Recording:
     """Call it under `faking`, with a module that was built there."""
     recorder = _Recorder(module, inputs)
     with ExitStack() as stack:
+        for block, kind in kinds_of_blocks(module).items() if skip_repeats else ():
+            stack.enter_context(patch.object(block, "forward", partial(recorder.run_or_repeat, block.forward, kind)))
         for path, each in module.named_modules():
             stack.enter_context(each.register_forward_pre_hook(partial(recorder.enter, path), with_kwargs=True))
             stack.enter_context(each.register_forward_hook(recorder.leave))

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from math import prod
 
-from planner.model.graph import Attention, Extent, Op
+from planner.model.graph import Attention, Extent, Op, Scan
+from planner.runtime.trace import scans
 from planner.runtime.trace.group_ops import MATMULS, Node, is_weight
 from planner.runtime.trace.recorder import Call, Recording, Value
 
@@ -26,17 +27,21 @@ def op_of(node: Node, name: str, batch: int, saved: list[Value]) -> Op:
     if node.kind == "attention":
         return _attention(node, name, batch, saved)
     rows, width_in, width_out, kernel_area = _shape(node)
+    if node.kind == "combine" and node.share < 1:  # it sums over the experts, and has their rows only in its input
+        rows *= node.experts
+    sizes = node.events[0].args[2] if node.events[0].name == scans.OPERATOR else None
     return Op(
         name,
         node.kind,
         max(width_in, 1),
         max(width_out, 1),
-        Extent(fixed=max(rows, 1) / batch),
+        Extent(fixed=max(rows, 1) * node.share / batch),
         node.split,
         shares_input=node.kind in MATMULS and not any(not is_weight(value) for value in saved),
         experts=node.experts,
         kernel_area=kernel_area,
         saved_bytes=saved_bytes / max(rows, 1),
+        scan=Scan(*sizes) if sizes else None,
     )
 
 
@@ -51,6 +56,10 @@ def _shape(node: Node) -> tuple[float, int, int, float]:
             return image.numel() / image.shape[1], len(weight) // groups, prod(weight.shape[1:]) * groups, 1 / groups
         rows, width_in = output.numel() / len(weight), prod(weight.shape[1:])
         return rows, width_in, len(weight), rows * width_in / image.numel()
+    if first.name == scans.OPERATOR:
+        rows = prod(output.shape[:2])
+        read = sum(each.tensor.numel() for each in node.reads if not is_weight(each.value))
+        return rows, round(read / rows), output.numel() // rows, 1
     if node.kind == "embedding":
         return first.args[1].numel(), len(first.args[0]), output.shape[-1], 1
     if node.kind == "loss":

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -12,6 +13,7 @@ from unittest.mock import patch
 
 import torch
 import torch.utils.checkpoint
+from torch import nn
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from planner.errors import PlannerError
@@ -22,7 +24,8 @@ from planner.runtime import hf_module, require
 from planner.runtime.trace.fake_tensors import fake_mode, faking, gpu_kernels, known_value
 from planner.runtime.trace.find_blocks import crossing_bytes, find_blocks, is_chain
 from planner.runtime.trace.group_ops import KINDS, MATMULS, Node, nodes_of
-from planner.runtime.trace.recorder import Call, Origin, Recording, record
+from planner.runtime.trace.recorder import REPEAT, Call, Origin, Recording, record
+from planner.runtime.trace.scans import fused_scans
 from planner.runtime.trace.seq_scaling import NotLinear, for_any_length
 from planner.runtime.trace.to_ops import op_of, savers
 from planner.runtime.trace.tp_regions import mark_splits
@@ -44,12 +47,14 @@ class Trace:
 
 def trace_config(config: Mapping[str, Any], name: str, seq_len: int | None = None) -> Trace:
     require("Tracing a config's model", "transformers")
-    import transformers  # noqa: F401 - `faking` adapts it only once it is imported
+    import transformers  # `faking` adapts it only once it is imported
 
     with _as_on_a_gpu(), faking(fake_mode()):
-        module = hf_module.build(config, torch.bfloat16)
-        trace = _trace((module, hf_module.example_inputs(module, 1, seq_len)), name, batch=1)
-    return replace(trace, model=replace(trace.model, config=essential(config)))
+        with patch.object(transformers.PreTrainedModel, "initialize_weights"):  # a trace reads no weight
+            module = hf_module.build(config, torch.bfloat16)
+        trace = _trace((module, hf_module.example_inputs(module, 1, seq_len)), name, batch=1, skip_repeats=True)
+    kept = essential(config) | {"architectures": [type(module).__name__]}
+    return replace(trace, model=replace(trace.model, config=kept))
 
 
 def trace_factory(file: FactoryFile, seq_len: int | None = None) -> Trace:
@@ -104,7 +109,30 @@ def _as_on_a_gpu() -> Iterator[None]:
         yield
 
 
-def _trace(subject: Subject, name: str, batch: int) -> Trace:
+def _trace(subject: Subject, name: str, batch: int, *, skip_repeats: bool = False) -> Trace:
+    with fused_scans(subject[0]):
+        if skip_repeats:
+            with suppress(_NotRepeated):
+                return _traced(subject, name, batch, _record_distinct)
+        return _traced(subject, name, batch, record)
+
+
+class _NotRepeated(Exception):
+    """What was skipped as a repeat is no block, or the model's code needs more of it than its output."""
+
+
+def _record_distinct(module: nn.Module, inputs: Inputs) -> Recording:
+    try:
+        recording = record(module, inputs, skip_repeats=True)
+    except PlannerError as error:
+        raise _NotRepeated from error
+    blocks = set(find_blocks(recording))
+    if any(event.name == REPEAT and event.call not in blocks for event in recording.events):
+        raise _NotRepeated
+    return recording
+
+
+def _traced(subject: Subject, name: str, batch: int, record: Callable[[nn.Module, Inputs], Recording]) -> Trace:
     module, inputs = subject
     frozen = sum(each.numel() for each in module.parameters() if not each.requires_grad)
     for parameter in module.train().parameters():
@@ -140,12 +168,17 @@ def _layers(recording: Recording, blocks: list[Call], batch: int, tried: dict[ob
     for node in nodes:
         groups[bisect_right(ends, node.events[-1].index)].append(node)
     counted: set[str] = set()
+    inside: dict[Call, list[Op]] = defaultdict(list)
     layers: list[Layer] = []
     for number, (group, block, end) in enumerate(zip(groups, [None, *blocks, None], ends, strict=True)):
         if block:
             mark_splits([node for node in group if node.events[0].index >= block.start], block, tried)
         ops, seen = [], set[str]()
         for node in group:
+            if block and block.twin and node.events[0].name == REPEAT:
+                ops += inside[block.twin]
+                seen |= {name for name, _ in block.module.named_parameters(block.path)}
+                continue
             weights = {read.value.parameter for read in node.reads if read.value.parameter} - seen
             op = op_of(node, _name(node, block), batch, saved.get(node, []))
             own, tied = (
@@ -153,12 +186,14 @@ def _layers(recording: Recording, blocks: list[Call], batch: int, tried: dict[ob
             )
             ops.append(replace(op, parameters=own, tied_parameters=tied))
             seen |= weights
+            if block and node.events[-1].index >= block.start:
+                inside[block].append(ops[-1])
         counted |= seen
         role: Literal["input", "block", "head"] = "block" if block else "head" if number else "input"
         if ops:
             body = Body(tuple(ops), Extent(fixed=crossing[end] / 2 / batch))
             layers.append(Layer(_layer_name(block, role, layers), role, body, block.path if block else ""))
-    if unused := sum(size for name, size in recording.parameters.items() if name not in counted):
+    if unused := sum(recording.parameters.values()) - sum(layer.body.parameters for layer in layers):
         holder = Op(UNUSED, "other", 1, 1, Extent(fixed=1), parameters=unused, saved_bytes=0)
         layers[0] = replace(layers[0], body=replace(layers[0].body, ops=(*layers[0].body.ops, holder)))
     return layers

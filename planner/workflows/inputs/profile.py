@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -41,12 +42,32 @@ class Profiled:
         return document
 
 
-def resolve_model(spec: str | Path) -> Model:
+def resolve_model(spec: str | Path, seq_len: int | None = None) -> Model:
     """A model from a config or its folder, a profile, a plan, a built-in name, a Hugging Face id or file.py:factory.
 
-    Only the last runs code, and needs PyTorch.
+    A factory is traced, and so is a config that no reader knows, at `seq_len`. That needs PyTorch.
     """
-    return _traced(str(spec), None).model if is_factory(spec) else load_model(spec)
+    if is_factory(spec):
+        return _traced(str(spec), None).model
+    return _read(spec) or _traced(str(spec), seq_len).model
+
+
+def _read(spec: str | Path) -> Model | None:
+    """None for a config that only transformers' own code can explain, if that is installed."""
+    try:
+        return load_model(spec)
+    except PlannerError as error:
+        if error.code != "unknown_architecture" or not (find_spec("torch") and find_spec("transformers")):
+            raise
+    return None
+
+
+def traced_note(model: Model) -> str | None:
+    """What a report says of a config's model that was traced."""
+    if not (model.config and model.traced):
+        return None
+    name = (model.config.get("architectures") or [model.config.get("model_type")])[0]
+    return f"The layers were traced from transformers' code for {name}, and not read from the config alone."
 
 
 def profile(
@@ -59,16 +80,16 @@ def profile(
 ) -> Profiled:
     if (seq_len or 0) > MAX_SEQ_LEN:
         raise PlannerError("over_limit", f"--seq-len is over the limit of {MAX_SEQ_LEN:,} tokens.", "Shorten it.")
-    if from_code or measure or is_factory(spec):
+    warnings = []
+    model = None if from_code or measure or is_factory(spec) else _read(spec)
+    if model is None:
         trace = _traced(spec, seq_len)
-        model, warnings = trace.model, trace.warnings
+        model = trace.model
+        warnings = trace.warnings
         if measure:
             from planner.runtime.trace.measure import measure as measured
 
             model = measured(trace, progress)
-    else:
-        model = load_model(spec)
-        warnings = []
     model = _at_length(model, seq_len) if seq_len else model
     return Profiled(model, model.default_seq_len, {body: figures_of(body, model) for body in model.bodies}, warnings)
 
@@ -87,9 +108,11 @@ def _at_length(model: Model, seq_len: int) -> Model:
 def _traced(spec: str, seq_len: int | None) -> Trace:
     require("Tracing a model")
     factory, config, name, source = spec, None, spec, None
+    hub_id = None
     if not is_factory(spec):
         found = find_document(spec)
         config, name, source = found.document, found.name, found.source
+        hub_id = found.hub_id
         if "model_type" not in config:  # a profile or a plan says where its model came from
             saved = load_model(spec)
             factory, config, name = factory_of(saved) or "", saved.config, saved.name
@@ -102,7 +125,7 @@ def _traced(spec: str, seq_len: int | None) -> Trace:
     if config is None:
         return trace_factory(FactoryFile.named(factory), seq_len)
     trace = trace_config(config, name, seq_len)
-    return replace(trace, model=replace(trace.model, source=source))
+    return replace(trace, model=replace(trace.model, source=source, hub_id=hub_id))
 
 
 def figures_of(body: Body, model: Model, *, unfused: bool = False) -> Figures:

@@ -17,7 +17,7 @@ from planner.model.config import defaulted_keys, model_from_config
 from planner.model.graph import Model
 from planner.model.record import model_of
 from planner.plan.document import Plan
-from planner.plan.job import Job
+from planner.plan.job import MAX_SEQ_LEN, Job
 from planner.plan.keys import LAYOUT_KEYS, count_of, layout_key, pinned
 from planner.plan.lossy import allowed_names
 from planner.plan.store import is_plan, load_plan
@@ -62,8 +62,15 @@ def gather_inputs(model: str | Path | Model | Plan, cluster: str | Path | Cluste
         return with_settings(inputs_of(model), {"cluster": cluster, **settings})
     if cluster is None:
         raise PlannerError("missing_cluster", "No cluster was given.", "Add --cluster dgx-h100, or see `planner list`.")
-    graph = model if isinstance(model, Model) else resolve_model(str(model))
+    graph = model if isinstance(model, Model) else resolve_model(str(model), _seq_len_in(settings))
     return with_settings(Inputs(graph, load_cluster(cluster), Job()), settings)
+
+
+def _seq_len_in(settings: Settings) -> int | None:
+    """The length to trace at, as a traced graph may hold at no other. The job refuses one that is out of range."""
+    lengths = [value for key, value in settings.items() if value is not None and key in ("seq_len", "job.seq_len")]
+    length = count_of(lengths[-1], "seq_len", 1024) if lengths else 0
+    return length if 0 < length <= MAX_SEQ_LEN else None
 
 
 def model_or_plan(name: str) -> Model | Plan:

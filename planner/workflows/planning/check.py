@@ -93,7 +93,7 @@ def _present_inputs(saved: Plan) -> tuple[Inputs, list[Finding]]:
         elif source_of(Path(source.path)).sha256 != source.sha256:
             before = _contents(inputs_of(saved), part)
             if part == "model":
-                inputs = replace(inputs, model=resolve_model(inputs.model.factory or source.path))
+                inputs = replace(inputs, model=resolve_model(inputs.model.factory or source.path, saved.job.seq_len))
             else:
                 inputs = replace(inputs, cluster=load_cluster(source.path))
             reread[part] = (source.path, before)

@@ -19,6 +19,7 @@ from planner.plan.document import Collective, PlacedLayer, Plan, Prediction, Sta
 from planner.plan.split import chunk_ranges
 from planner.targets.registry import target_named
 from planner.targets.target import Target
+from planner.workflows.inputs.profile import traced_note
 from planner.workflows.inputs.resolve import Inputs
 from planner.workflows.planning.budget import budget_of
 from planner.workflows.planning.consent import lossy_of
@@ -127,6 +128,8 @@ def _collective(calls: list[Call]) -> Collective:
 
 def _notes(step: Step) -> Iterator[str]:
     job = step.pricing.job
+    if traced := traced_note(step.pricing.model):
+        yield traced
     if step.layout.ep > 1:
         yield f"The busiest expert rank is taken to get {job.router_imbalance:g}× the mean load (job.router_imbalance)."
     if step.host_fill > 1:

@@ -1,0 +1,71 @@
+"""Which blocks of a stack compute alike, so that a trace need not run them all."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten
+
+# The first of a kind may differ from the rest in what it saves, as when all of them read one encoder's output.
+TRACED_OF_A_KIND = 2
+_PLACES = ("layer_idx", "layer_id", "layer_index", "layer_number", "layer_num", "index", "idx")
+
+
+def kinds_of_blocks(model: nn.Module) -> dict[nn.Module, Hashable]:
+    """For each member of the outermost lists of modules, all that its code could take its course from."""
+    uses = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
+    return {
+        block: (id(stack), _settings(block), _listed(block, index, len(stack)))
+        for stack in _stacks(model)
+        for index, block in enumerate(stack)
+        if all(uses[id(each)] == 1 for each in block.parameters())
+    }
+
+
+def kind_of_call(args: Any, kwargs: Any) -> Hashable:
+    """The same for a call's arguments. Masks and position tables are made once, and so are known by identity."""
+    leaves, structure = tree_flatten((args, kwargs))
+    return str(structure), tuple(map(_argument, leaves))
+
+
+def _argument(leaf: Any) -> Hashable:
+    if isinstance(leaf, Tensor):
+        return leaf.shape, leaf.dtype, leaf.requires_grad or (leaf.dim() == 4 and id(leaf))
+    return type(leaf) if type(leaf) is int else _plain(leaf)  # a whole number is the block's place
+
+
+def _stacks(module: nn.Module) -> Iterator[nn.ModuleList]:
+    for child in module.children():
+        if isinstance(child, nn.ModuleList):
+            yield child
+        else:
+            yield from _stacks(child)
+
+
+def _plain(value: Any) -> Hashable:
+    """A fraction, such as a scale that grows with depth, changes no shape unless it is zero."""
+    if isinstance(value, float):
+        return value == 0
+    return repr(value) if isinstance(value, int | str | list | tuple | None) else type(value)
+
+
+def _settings(block: nn.Module) -> Hashable:
+    return tuple(
+        (
+            path,
+            type(module),
+            tuple((name, each.shape) for name, each in module.named_parameters(recurse=False)),
+            tuple((name, _plain(value)) for name, value in vars(module).items() if name not in _PLACES),
+        )
+        for path, module in block.named_modules()
+    )
+
+
+def _listed(block: nn.Module, index: int, count: int) -> Hashable:
+    """The block's entries in those lists of its config that have one for each block."""
+    configs = {id(config): config for module in block.modules() if (config := vars(module).get("config"))}
+    lists = (value for config in configs.values() for value in vars(config).values() if isinstance(value, list | tuple))
+    return tuple(_plain(each[index]) for each in lists if len(each) == count)
