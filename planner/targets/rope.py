@@ -7,11 +7,14 @@ from math import log
 
 from planner.model.graph import Model
 from planner.model.keys import Keys
-from planner.targets.shared_rules import model_type
+from planner.targets.shared_rules import decoder_keys, decoder_type
 
 # What transformers takes for a family whose config is silent.
-_DEFAULTS = {
-    "gpt_oss": {"rope_type": "yarn", "factor": 32, "original_max_position_embeddings": 4096, "truncate": False}
+_MISTRAL = {"rope_type": "yarn", "mscale": 1, "mscale_all_dim": 1, "llama_4_scaling_beta": 0.1}
+_DEFAULTS: dict[str, dict[str, object]] = {
+    "gpt_oss": {"rope_type": "yarn", "factor": 32, "original_max_position_embeddings": 4096, "truncate": False},
+    "ministral3": _MISTRAL | {"factor": 16, "original_max_position_embeddings": 16384},
+    "mistral4": _MISTRAL | {"factor": 128, "original_max_position_embeddings": 8192},
 }
 
 
@@ -30,6 +33,7 @@ class RopeScaling:
     mscale: float
     mscale_all_dim: float  # latent attention scales its scores by the square of this one's `yarn_gain`
     stated_attention_factor: float
+    scales_late_queries: bool  # by the logarithm of their position, past `original_positions`
 
     def yarn_gain(self, mscale: float = 1) -> float:
         """The temperature of the YaRN paper (Peng et al. 2023, equation 22), weighted as DeepSeek does."""
@@ -47,12 +51,13 @@ class RopeScaling:
 
 def rope_scaling_of(model: Model) -> RopeScaling | None:
     """The config's scaling, under transformers' old or new key; None if positions are not scaled."""
-    config = model.config or {}
-    stated = config.get("rope_scaling") or config.get("rope_parameters") or _DEFAULTS.get(model_type(model))
+    config = decoder_keys(model).config
+    stated = config.get("rope_scaling") or config.get("rope_parameters") or _DEFAULTS.get(decoder_type(model))
     if not isinstance(stated, dict):
         return None
+    stated = stated.get("compress") or stated  # DeepSeek-V4 scales only where it compresses
     kind = str(stated.get("rope_type") or stated.get("type") or "default")
-    if kind == "default":
+    if kind in ("default", "mrope"):  # on text, the three axes of mrope agree
         return None
     keys = Keys(stated, f"{model.name}, rope_scaling")
     positions = config.get("original_max_position_embeddings") or config.get("max_position_embeddings") or 4096
@@ -68,6 +73,7 @@ def rope_scaling_of(model: Model) -> RopeScaling | None:
         mscale=keys.number("mscale", 0),
         mscale_all_dim=keys.number("mscale_all_dim", 0),
         stated_attention_factor=keys.number("attention_factor", 0),
+        scales_late_queries=bool(keys.number("llama_4_scaling_beta", 0)),
     )
 
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from planner.cluster.spec import Cluster
+from planner.model.architecture import architecture_of
 from planner.model.graph import Model
+from planner.model.keys import Keys
 from planner.plan.job import Job
 from planner.plan.schedules import SCHEDULES
 from planner.targets.target import Case, JobRule, reads
@@ -14,6 +16,18 @@ from planner.targets.target import Case, JobRule, reads
 def model_type(model: Model) -> str:
     """The `model_type` of the model's Hugging Face config; empty for a model that was traced from code."""
     return str((model.config or {}).get("model_type", "")).strip().lower()
+
+
+def decoder_type(model: Model) -> str:
+    """The family whose code the blocks have: Kimi K2's is deepseek_v3, and Qwen3-VL's is qwen3."""
+    shape = architecture_of(model)
+    return (shape.decoder_family or shape.family) if shape else model_type(model)
+
+
+def decoder_keys(model: Model) -> Keys:
+    """The config, or that of the decoder in a multimodal model."""
+    keys = Keys(model.config or {}, model.name)
+    return keys.part("text_config") if keys.config.get("text_config") else keys
 
 
 def is_decoder(model: Model) -> bool:
@@ -34,6 +48,41 @@ def job_takes(trainer: str, key: str, *values: object) -> JobRule:
         return f"{trainer} has no setting for {key}={either([value])}. Use job.{key}={either(values)}."
 
     return rule
+
+
+def takes_only_text(trainer: str) -> JobRule:
+    def rule(model: Model, cluster: Cluster, job: Job) -> str | None:
+        if not (job.images or job.audio_seconds):
+            return None
+        return (
+            f"{trainer} is exported without towers. Use job.images=0 to train the decoder of {model.name} on text, "
+            "or plan for deepspeed, accelerate or pytorch."
+        )
+
+    return rule
+
+
+@reads("tp")
+def tp_divides_the_scans(case: Case) -> str | None:
+    tp = case.layout.tp
+    for scan in case.model.scans:
+        if scan.groups % tp:
+            nearest = _nearest_divisor(scan.groups, tp)
+            return f"tp={tp} does not divide the recurrent layers' {scan.groups} groups of heads. Use tp={nearest}."
+    return None
+
+
+@reads("cp")
+def cp_needs_attention_alone(case: Case) -> str | None:
+    """Under transformers' code only the call of the attention kernel is split."""
+    model = case.model
+    if case.layout.cp == 1:
+        return None
+    if model.scans or any(op.sparsity or op.kind == "causal_conv" for body in model.bodies for op in body.ops):
+        return f"This trainer's context parallelism cannot split {model.name}'s recurrent or sparse layers. Use cp=1."
+    if case.job.images or case.job.audio_seconds:
+        return "This trainer's context parallelism would cut through the tokens of images and sound. Use cp=1."
+    return None
 
 
 def _nearest_divisor(count: int, degree: int) -> int:

@@ -77,10 +77,13 @@ def reference_model(case):
     import transformers
 
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(**case.model)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    family = case.model["model_type"].replace("kimi_k2", "deepseek_v3")
+    config = transformers.AutoConfig.for_model(**case.model | {"model_type": family})
+    auto = transformers.AutoModelForPreTraining if family == "mistral4" else transformers.AutoModelForCausalLM
+    model = auto.from_config(config, attn_implementation="eager").eval()
     for name, weight in model.state_dict().items():
-        weight.normal_(1 if "norm" in name else 0, 0.1)
+        if weight.is_floating_point():
+            weight.normal_(1 if "norm" in name else 0, 0.1)
     return model
 
 

@@ -15,14 +15,16 @@ from checking import fake_world, reference_model, same
 from megatron.core import parallel_state, tensor_parallel, utils
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
-from megatron.core.transformer import multi_latent_attention
+from megatron.core.transformer import multi_latent_attention, transformer_config
 from megatron.training import arguments as parser
 from megatron.training.argument_utils import core_transformer_config_from_args, gpt_config_from_args
+from megatron_mixers import check_mixer
 from packaging.version import Version
 from safetensors.torch import load_file
 
 LOGIT_TOLERANCE = 1e-3  # in fp32, of logits near 1
 GENERATIONS = {"hopper": 9, "blackwell": 10}
+OFFSET_NORMS = "--apply-layernorm-1p"  # the plain layers lack it, so their weights are given the 1
 FUSIONS = ("rope", "bias-swiglu", "bias-gelu", "bias-dropout", "masked-softmax", "gradient-accumulation")
 # Megatron's names for a block's weights, and those of transformers that it holds one above the other.
 BLOCK = {
@@ -51,6 +53,7 @@ def parse(case, words=None):
         generation = GENERATIONS[case.architecture]
         stubs.enter_context(mock.patch.object(parser, "get_device_arch_version", return_value=generation))
         stubs.enter_context(mock.patch.object(torch.cuda, "get_device_capability", return_value=(generation, 0)))
+        stubs.enter_context(mock.patch.object(transformer_config, "_validate_dsa_kernel_backend_dependencies"))
         stubs.enter_context(redirect_stdout(io.StringIO()))
         arguments = parser.validate_args(parser.parse_args())
         return arguments, core_transformer_config_from_args(arguments)
@@ -60,10 +63,12 @@ def mlp_weight(theirs, name):
     """A weight of an MLP or an expert, from a block of transformers."""
     expert, matmul, kind = re.fullmatch(r"mlp\.(.*)linear_fc([12])\.(\w+)", name).groups()
     number = re.search(r"\d+", expert)
-    if number and "mlp.experts.down_proj" in theirs:  # gpt-oss stacks its experts, with gate and up interleaved
+    if number and "mlp.experts.down_proj" in theirs:  # stacked; gpt-oss, which has biases, interleaves gate and up
         stacked = "mlp.experts." + ("gate_up_proj" if matmul == "1" else "down_proj")
-        weight = theirs[f"{stacked}_bias"][int(number[0])] if kind == "bias" else theirs[stacked][int(number[0])].T
-        return torch.cat([weight[::2], weight[1::2]]) if matmul == "1" else weight
+        weight = theirs[f"{stacked}_bias"][int(number[0])] if kind == "bias" else theirs[stacked][int(number[0])]
+        if "mlp.router.weight" in theirs:
+            weight = weight.t()
+        return torch.cat([weight[::2], weight[1::2]]) if matmul == "1" and f"{stacked}_bias" in theirs else weight
     owner = rf"experts\.{number[0]}\." if number else r"shared_experts?\." if expert else ""
     parts = ("gate_up_proj|gate_proj|w1", "up_proj|w3") if matmul == "1" else ("down_proj|w2",)
     patterns = [rf"(mlp|block_sparse_moe)\.{owner}({part})\.{kind}" for part in parts]
@@ -89,10 +94,12 @@ def block_weight(theirs, name, config):
     return next(theirs[key] for key in keys if key in theirs)
 
 
-def load_weights(model, weights):
+def load_weights(model, weights, norm_offset):
+    weights = {name.replace("feed_forward", "mlp"): each for name, each in weights.items()}
     ends = {
         "embedding.word_embeddings.weight": weights["model.embed_tokens.weight"],
         "decoder.final_layernorm.weight": weights["model.norm.weight"],
+        "decoder.final_layernorm.bias": weights.get("model.norm.bias"),
         "output_layer.weight": weights.get("lm_head.weight"),
     }
     biases = [(name, each) for name, each in model.named_buffers() if name.endswith("expert_bias")]
@@ -104,7 +111,7 @@ def load_weights(model, weights):
         else:
             found = ends[name]
         same(weight.shape, found.shape, name)
-        weight.copy_(found)
+        weight.copy_(found + norm_offset * name.endswith("layernorm.weight"))
 
 
 class LatentAttention(torch.nn.Module):
@@ -122,14 +129,14 @@ class LatentAttention(torch.nn.Module):
 
 def build(case):
     """The model that pretrain_gpt.py makes of the export's flags, in fp32 and without fused kernels."""
-    dropped = ("--bf16", "--moe-grouped-gemm")
+    dropped = ("--bf16", "--moe-grouped-gemm", OFFSET_NORMS)
     words = [word for word in case.arguments if word not in dropped] + [f"--no-{each}-fusion" for each in FUSIONS]
     words += ["--use-cpu-initialization", "--no-persist-layer-norm", "--transformer-impl", "local"]
     arguments, config = parse(case, [*words, "--attention-backend", "auto"])
     made = gpt_config_from_args(arguments, config)
     names = ("position_embedding_type", "rotary_percent", "rotary_base", "rope_scaling", "rope_scaling_factor")
     names += ("seq_len_interpolation_factor", "share_embeddings_and_output_weights", "vocab_size")
-    layers = get_gpt_decoder_block_spec(config, use_transformer_engine=False, normalization=config.normalization)
+    layers = get_gpt_decoder_block_spec(config, False, config.normalization, config.qk_l2_norm)
     for layer in layers.layer_specs if config.multi_latent_attention else ():
         layer.submodules.self_attention.submodules.core_attention = LatentAttention
     return GPTModel(
@@ -153,6 +160,9 @@ class OnCpu(torch.overrides.TorchFunctionMode):
 
 def check_logits(case):
     """They agree with transformers' on the same weights, unless the export says that the model differs."""
+    if {"--experimental-attention-variant", "--hybrid-layer-pattern"} & set(case.arguments):
+        check_mixer(*parse(case), reference_model(case).config)
+        return
     if case.model.get("q_lora_rank", 0) is None:  # only Transformer Engine's layers build it
         same(any("norm before the queries" in each for each in case.differences), True, "the declared difference")
         return
@@ -173,7 +183,7 @@ def check_logits(case):
         parallel_state.initialize_model_parallel(create_gloo_process_groups=False)
         try:
             model = build(case).eval()
-            load_weights(model, load_file(case.folder / "model" / "model.safetensors"))
+            load_weights(model, load_file(case.folder / "model" / "model.safetensors"), OFFSET_NORMS in case.arguments)
             error = (model(tokens, positions, None) - reference(tokens).logits).abs().max().item()
         finally:
             parallel_state.destroy_model_parallel()

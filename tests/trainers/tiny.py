@@ -16,6 +16,16 @@ LATENT = BASE | {
     "topk_group": 2, "moe_intermediate_size": 32, "first_k_dense_replace": 1, "routed_scaling_factor": 1.5,
     "rope_scaling": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7},
 }  # fmt: skip
+MISTRAL_YARN = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "original_max_position_embeddings": 256}
+MISTRAL_YARN |= {"llama_4_scaling_beta": 0.1, "rope_theta": 5000.0}
+DELTA_NET = QWEN3 | {
+    "num_hidden_layers": 4, "linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 16,
+    "linear_value_head_dim": 8, "linear_conv_kernel_dim": 3, "full_attention_interval": 2,
+}  # fmt: skip
+INDEXER = {"index_n_heads": 2, "index_head_dim": 16, "index_topk": 32}
+MAMBA = {"mamba_num_heads": 8, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 32}
+LLAMA4 = QWEN3 | {"model_type": "llama4_text", "num_local_experts": 4, "intermediate_size_mlp": 96}
+LLAMA4 |= {"no_rope_layers": [1, 0], "interleave_moe_layer_step": 2}
 FAMILIES = {
     "llama3": BASE | {"rope_theta": 5e5, "rope_scaling": LLAMA3 | {"original_max_position_embeddings": 8192}},
     "llama-linear": BASE | {"rope_scaling": {"rope_type": "linear", "factor": 4.0}},
@@ -32,6 +42,30 @@ FAMILIES = {
     "deepseek-v2-lite": LATENT | {"model_type": "deepseek_v2", "topk_method": "greedy", "q_lora_rank": None},
     "deepseek-v2-groups": LATENT | {"model_type": "deepseek_v2", "topk_method": "group_limited_greedy"},
     "deepseek-v3": LATENT | {"model_type": "deepseek_v3"},
+    "kimi-k2": LATENT | {"model_type": "kimi_k2", "n_group": 1, "topk_group": 1},
+    "glm4-moe": LATENT | {"model_type": "glm4_moe", "rope_scaling": None, "use_qk_norm": True, "attention_bias": True},
+    "glm4-moe-lite": LATENT | {"model_type": "glm4_moe_lite", "rope_scaling": None},
+    "smollm3": BASE | {"model_type": "smollm3", "no_rope_layers": [0, 1], "pad_token_id": 0},
+    "nemotron": BASE | {"model_type": "nemotron", "norm_eps": 1e-3},
+    "ministral3": QWEN3 | {"model_type": "ministral3", "rope_parameters": MISTRAL_YARN},
+    "mistral4": LATENT | {"model_type": "mistral4", "rope_scaling": MISTRAL_YARN | {"partial_rotary_factor": 1 / 3}},
+    "llama4-maverick": LLAMA4 | {"use_qk_norm": False},
+    "llama4-scout": LLAMA4,
+    "qwen3-next": DELTA_NET | EXPERTS | {"model_type": "qwen3_next", "shared_expert_intermediate_size": 48},
+    "qwen3.5": DELTA_NET | {"model_type": "qwen3_5_text"},
+    "qwen3.5-moe": DELTA_NET | EXPERTS | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 48},
+    "nemotron-h": QWEN3 | MAMBA | {
+        "model_type": "nemotron_h", "hybrid_override_pattern": "M*E-", "n_routed_experts": 8, "moe_latent_size": 16,
+        "moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 48,
+    },
+    "deepseek-v3.2": LATENT | INDEXER | {"model_type": "deepseek_v32"},
+    "glm-5": LATENT | INDEXER | {"model_type": "glm_moe_dsa", "num_hidden_layers": 6, "index_topk_freq": 3},
+    "deepseek-v4": QWEN3 | INDEXER | {
+        "model_type": "deepseek_v4", "num_hidden_layers": 3, "num_key_value_heads": 1, "compress_ratios": [0, 4, 128],
+        "qk_rope_head_dim": 8, "q_lora_rank": 24, "o_groups": 2, "o_lora_rank": 16, "sliding_window": 16, "hc_mult": 2,
+        "n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "num_hash_layers": 1,
+        "rope_scaling": YARN,
+    },
     "gpt-oss": BASE | {
         "model_type": "gpt_oss", "num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64,
         "num_local_experts": 4, "num_experts_per_tok": 2, "max_position_embeddings": 131072,

@@ -99,6 +99,7 @@ ACCELERATE = Target(
         huggingface.tp_has_a_plan,
         huggingface.adapters_need_whole_matmuls,
         shared_rules.cp_needs_a_decoder,
+        shared_rules.cp_needs_attention_alone,
         shared_rules.cp_needs_plain_attention,
         shared_rules.cp_needs_fused_attention,
         shared_rules.cp_divides_the_sequence,

@@ -176,6 +176,7 @@ DEEPSPEED = Target(
         _something_splits_the_layers,
         _autoep_stands_alone,
         shared_rules.cp_needs_a_decoder,
+        shared_rules.cp_needs_attention_alone,
         shared_rules.cp_needs_fused_attention,
         _ulysses_stands_alone,
         huggingface.adapters_need_whole_matmuls,

@@ -10,13 +10,15 @@ from planner.model.dimensions import Architecture
 from planner.plan.layout import DEFAULT_RANK_ORDER, Assignment
 from planner.targets.launch import parts
 from planner.targets.launch.parts import Export, Requirement, UserSetting, attention_kernel, gradient_bytes
-from planner.targets.megatron.model_flags import Flag, model_differences, model_flags
+from planner.targets.megatron.mixer_flags import Flag, block_symbols, hybrid_pattern, mixer_requirements
+from planner.targets.megatron.model_flags import model_differences, model_flags
 from planner.targets.megatron.releases import release_of
 from planner.targets.megatron.rules import (
     MEGATRON,
     cudnn_trains_latent_attention,
     has_grouped_matmuls,
 )
+from planner.targets.moe_routing import routing_of
 from planner.targets.target import Case
 
 SHARDING = {2: "optim_grads", 3: "optim_grads_params"}
@@ -33,7 +35,7 @@ def export(case: Case, assignment: Assignment) -> Export:
     tokenizer = replace(TOKENIZER, planned=parts.hub_id_of(case)[0])
     flags = [
         *model_flags(case.model, shape, job.seq_len, case.layout.tp, release),
-        *_parallel_flags(case, assignment),
+        *_parallel_flags(case, shape, assignment),
         *_sharding_flags(case),
         *_memory_flags(case, shape),
         *_kernel_flags(case, shape),
@@ -45,16 +47,30 @@ def export(case: Case, assignment: Assignment) -> Export:
         ("--save", parts.OUTPUT_DIR, "--load", parts.OUTPUT_DIR, "--save-interval", parts.CHECKPOINT_STEPS),
         ("--eval-interval", 1000, "--eval-iters", 10, "--log-interval", 10, "--log-throughput"),
     ]
-    script = {"decoder": "gpt", "encoder": "bert", "encoder-decoder": "t5"}[shape.kind]
+    script = (
+        "hybrid" if block_symbols(shape) else {"decoder": "gpt", "encoder": "bert", "encoder-decoder": "t5"}[shape.kind]
+    )
     return Export(
         program=(replace(parts.SCRIPT, meaning=f"The path of pretrain_{script}.py in Megatron-LM {release.version}"),),
         arguments=[[word if isinstance(word, UserSetting) else str(word) for word in flag] for flag in flags],
         environment=_environment(case),
         trainer=Requirement("megatron-core", "megatron.core"),
         requirements=list(_requirements(case, shape)),
-        differences=list(model_differences(case.model, shape, release)),
+        differences=[
+            *model_differences(case.model, shape, job.seq_len, release),
+            *_split_differences(case, assignment),
+        ],
         notes=list(_notes(case)),
     )
+
+
+def _split_differences(case: Case, assignment: Assignment) -> Iterator[str]:
+    hashed = min(routing_of(case.model).hashed_blocks, case.model.blocks)
+    if (first := assignment.blocks[0]) < hashed:
+        yield (
+            f"Only the first chunk has the token ids, so {first} blocks are routed by them, and not {hashed}. "
+            f"A split that starts with {hashed} blocks keeps them all."
+        )
 
 
 def _environment(case: Case) -> dict[str, str | None]:
@@ -84,7 +100,7 @@ def pipeline_layout(blocks: tuple[int, ...], mtp_layers: int) -> str:
     return "E" + "|".join(f"t*{count}" if count else "" for count in blocks) + "m" * mtp_layers + "L"
 
 
-def _parallel_flags(case: Case, assignment: Assignment) -> Iterator[Flag]:
+def _parallel_flags(case: Case, shape: Architecture, assignment: Assignment) -> Iterator[Flag]:
     layout, job = case.layout, case.job
     yield "--micro-batch-size", layout.micro_batch
     yield "--global-batch-size", job.global_batch
@@ -93,12 +109,16 @@ def _parallel_flags(case: Case, assignment: Assignment) -> Iterator[Flag]:
     yield "--context-parallel-size", layout.cp
     yield "--expert-model-parallel-size", layout.ep
     yield "--expert-tensor-parallel-size", layout.etp if case.model.experts else layout.tp
-    if layout.pp > 1:  # always explicit: left to itself, Megatron has dropped layers that do not divide
+    if block_symbols(shape):
+        yield "--hybrid-layer-pattern", hybrid_pattern(shape, assignment.blocks)
+    elif layout.pp > 1:  # always explicit: left to itself, Megatron has dropped layers that do not divide
         yield "--pipeline-model-parallel-layout", pipeline_layout(assignment.blocks, job.mtp_layers)
+    if hashed := min(routing_of(case.model).hashed_blocks, assignment.blocks[0]):
+        yield "--moe-num-hash-layers", hashed
     if job.mtp_layers:
         yield "--mtp-num-layers", job.mtp_layers
     if layout.cp > 1:
-        yield "--cp-comm-type", CP_KINDS[layout.cp_kind]
+        yield "--cp-comm-type", "allgather" if shape.indexer else CP_KINDS[layout.cp_kind]
     if layout.sequence_parallel:
         yield ("--sequence-parallel",)
     if layout.overlap_tp:
@@ -139,6 +159,7 @@ def _memory_flags(case: Case, shape: Architecture) -> Iterator[Flag]:
     layout = case.layout
     if layout.recompute_layers or layout.recompute == "full":
         method, count = ("block", layout.recompute_layers) if layout.recompute_layers else ("uniform", 1)
+        count *= max(map(len, block_symbols(shape)), default=1)  # each letter is a layer
         yield "--recompute-granularity", "full", "--recompute-method", method, "--recompute-num-layers", count
     elif layout.recompute == "selective":
         modules = {
@@ -191,6 +212,7 @@ def _requirements(case: Case, shape: Architecture) -> Iterator[Requirement]:
         yield Requirement("flash-attn-3", "flash_attn_3")
     elif flash:
         yield Requirement("flash-attn", "flash_attn")
+    yield from mixer_requirements(shape)
     if case.layout.dispatcher == "deepep":
         yield Requirement("deep-ep", "deep_ep")
     if case.job.optimizer == "muon":
@@ -202,6 +224,8 @@ def _notes(case: Case) -> Iterator[str]:
         "It starts from random weights, unless OUTPUT_DIR holds a checkpoint or you pass launch.sh "
         "--pretrained-checkpoint with one in Megatron's format."
     )
+    if case.model.media:
+        yield "It builds the decoder alone. The plan still counts the idle towers' weights on the first stage."
     if case.cluster.device.architecture.startswith("cdna"):
         yield "NVIDIA's Transformer Engine does not run on AMD devices. Use AMD's ROCm builds of it and of Megatron-LM."
     else:

@@ -2,30 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from itertools import groupby
+from collections.abc import Iterator
 
 from planner.model.dimensions import Architecture, Experts
 from planner.model.graph import Model
+from planner.model.keys import Keys
+from planner.targets.megatron.mixer_flags import Flag, bit_pattern, block_symbols, mixer_differences, mixer_flags
 from planner.targets.megatron.releases import MegatronRelease
 from planner.targets.moe_routing import group_differences, routing_of
 from planner.targets.rope import RopeScaling, left_out, rope_scaling_of
+from planner.targets.shared_rules import decoder_keys, decoder_type
 
-Flag = tuple[object, ...]  # a flag and its values
 VOCABULARY_MULTIPLE = 128
 LATENT_EPSILON = 1e-6  # of the norms inside latent attention, whatever the config says of the others
+OFFSET_NORMS = ("nemotron", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")  # they multiply by 1 + weight
 # What Megatron takes where it has no flag, by the names of RopeScaling.
 FIXED_LLAMA3 = {"low_freq_factor": 1, "high_freq_factor": 4, "original_positions": 8192}
 FIXED_LATENT_YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
 FIXED_BEFORE_0_21 = {"llama3": {"factor": 8}, "yarn": {"original_positions": 4096}}
-
-
-def _pattern(values: Iterable[object]) -> str:
-    """One 0 or 1 per block, in the list notation that Megatron evaluates."""
-    bits = [int(bool(value)) for value in values]
-    if len(bits) > 2 and bits == bits[:2] * (len(bits) // 2) and bits[0] != bits[1]:
-        return f"([{bits[0]},{bits[1]}]*{len(bits) // 2})"
-    return "(" + "+".join(f"[{bit}]*{len(list(run))}" for bit, run in groupby(bits)) + ")"
 
 
 def model_flags(model: Model, shape: Architecture, seq_len: int, tp: int, release: MegatronRelease) -> Iterator[Flag]:
@@ -34,7 +28,7 @@ def model_flags(model: Model, shape: Architecture, seq_len: int, tp: int, releas
         yield "--encoder-seq-length", seq_len, "--decoder-seq-length", seq_len
         yield "--vocab-extra-ids", 100
     else:
-        yield "--num-layers", shape.layers
+        yield "--num-layers", len("".join(block_symbols(shape))) or shape.layers
         yield "--seq-length", seq_len
     yield "--hidden-size", shape.hidden
     yield "--ffn-hidden-size", shape.ffn
@@ -55,18 +49,28 @@ def model_flags(model: Model, shape: Architecture, seq_len: int, tp: int, releas
         )
     elif shape.gated:
         yield ("--swiglu",)
+        if shape.experts and (limit := routing_of(model).swiglu_limit):
+            yield "--activation-func-clamp-value", limit
+    elif shape.activation == "relu2":
+        yield "--squared-relu", *["--use-fused-weighted-squared-relu"] * bool(shape.experts)
+    if decoder_type(model) in OFFSET_NORMS:
+        yield ("--apply-layernorm-1p",)
     if not shape.out_bias:
         yield ("--disable-bias-linear", "--add-qkv-bias") if shape.qkv_bias else ("--disable-bias-linear",)
     if not shape.tied:
         yield ("--untie-embeddings-and-output-weights",)
     if shape.family == "bert" and shape.head != "pretraining":
         yield ("--bert-no-binary-head",)
-    yield from _attention_flags(shape, seq_len)
+    if not shape.compressed:
+        yield from _attention_flags(shape, seq_len)
+    yield from mixer_flags(shape, decoder_keys(model))
     if shape.latent and shape.norm_eps != LATENT_EPSILON and release.has_latent_epsilon:
         yield "--attention-latent-norm-epsilon", LATENT_EPSILON
     yield from _position_flags(shape, _exported_scaling(model, shape, release), release)
+    if decoder_type(model) == "llama4_text":
+        yield ("--rotary-interleaved",)
     if shape.experts:
-        yield from _expert_flags(model, shape.experts)
+        yield from _expert_flags(model, shape, shape.experts)
 
 
 def _attention_flags(shape: Architecture, seq_len: int) -> Iterator[Flag]:
@@ -82,12 +86,16 @@ def _attention_flags(shape: Architecture, seq_len: int) -> Iterator[Flag]:
         yield "--group-query-attention", "--num-query-groups", shape.kv_heads
     if shape.qk_norm == "head":
         yield ("--qk-layernorm",)
+    elif shape.qk_norm == "unscaled":
+        yield ("--qk-l2-norm",)
+    if shape.attention_gate:
+        yield ("--attention-output-gate",)
     if shape.sinks:
         yield "--softmax-type", "learnable"
     if (window := max((size or 0 for size in shape.windows), default=0)) and window < seq_len:
         yield "--window-size", f"{window - 1},0"  # keys to the left of the query's own, and to its right
         if not all(shape.windows):
-            yield "--window-attn-skip-freq", _pattern(shape.windows)
+            yield "--window-attn-skip-freq", bit_pattern(shape.windows)
 
 
 def _exported_scaling(model: Model, shape: Architecture, release: MegatronRelease) -> RopeScaling | None:
@@ -95,7 +103,7 @@ def _exported_scaling(model: Model, shape: Architecture, release: MegatronReleas
     scaling = rope_scaling_of(model)
     if scaling is None:
         return None
-    if shape.latent:
+    if shape.latent or shape.compressed:
         return scaling if scaling.kind == "yarn" else None
     has_kind = {"llama3": True, "yarn": release.scales_rope_as_told, "linear": float(scaling.factor).is_integer()}
     return scaling if has_kind.get(scaling.kind) else None
@@ -103,20 +111,25 @@ def _exported_scaling(model: Model, shape: Architecture, release: MegatronReleas
 
 def _position_flags(shape: Architecture, scaling: RopeScaling | None, release: MegatronRelease) -> Iterator[Flag]:
     if shape.position != "rope":
-        yield "--position-embedding-type", "relative" if shape.position == "relative" else "learned_absolute"
+        yield "--position-embedding-type", "learned_absolute" if shape.position == "learned" else shape.position
         return
-    plain_yarn = scaling and scaling.kind == "yarn" and not shape.latent
+    is_latent = shape.latent or shape.compressed
+    plain_yarn = scaling and scaling.kind == "yarn" and not is_latent
     yield "--position-embedding-type", "yarn" if plain_yarn else "rope", "--rotary-base", round(shape.rope_theta)
-    if shape.rotary_fraction != 1:
+    if shape.rotary_fraction != 1 and not is_latent:
         yield "--rotary-percent", shape.rotary_fraction
+    if any(unrotated := [block.position == "none" for block in shape.variants]):
+        yield "--no-rope-freq", bit_pattern(unrotated)
+    if shape.latent and (scaling is None or shape.indexer):
+        yield ("--no-rope-fusion",)
     if scaling is None:
-        if shape.latent:
-            yield "--rope-type", "rope", "--no-rope-fusion"
+        if is_latent:
+            yield "--rope-type", "rope", *["--rotary-scaling-factor", 1] * bool(shape.compressed)
     elif scaling.kind == "llama3":
         yield "--use-rope-scaling", "--rope-scaling-factor", scaling.factor
     elif scaling.kind == "linear":
         yield "--rotary-seq-len-interpolation-factor", round(scaling.factor)
-    elif shape.latent:
+    elif is_latent:
         yield "--rope-type", "yarn", "--rotary-scaling-factor", scaling.factor
         yield "--mscale", _yarn_mscale(scaling, scaling.mscale_all_dim), "--mscale-all-dim", scaling.mscale_all_dim
         if release.scales_rope_as_told:
@@ -135,11 +148,11 @@ def _yarn_mscale(scaling: RopeScaling, mscale_all_dim: float) -> float:
     return round((gain - 1) / (scaling.yarn_gain() - 1), 9) if scaling.factor > 1 else 1.0
 
 
-def _expert_flags(model: Model, experts: Experts) -> Iterator[Flag]:
+def _expert_flags(model: Model, shape: Architecture, experts: Experts) -> Iterator[Flag]:
     routing = routing_of(model)
     yield "--num-experts", experts.count, "--moe-router-topk", experts.top_k, "--moe-ffn-hidden-size", experts.ffn
-    if not all(experts.layers):
-        yield "--moe-layer-freq", _pattern(experts.layers)
+    if not all(experts.layers) and not block_symbols(shape):
+        yield "--moe-layer-freq", bit_pattern(experts.layers)
     if experts.shared_ffn:
         yield "--moe-shared-expert-intermediate-size", experts.shared_ffn
         if experts.shared_gate:
@@ -149,6 +162,10 @@ def _expert_flags(model: Model, experts: Experts) -> Iterator[Flag]:
         yield ("--moe-router-enable-expert-bias",)
     elif not routing.normalised or experts.top_k == 1:
         yield ("--moe-router-pre-softmax",)
+    if routing.weights_inputs:
+        yield ("--moe-apply-probs-on-input",)
+    if experts.latent:
+        yield "--moe-latent-size", experts.latent
     if routing.scale != 1:
         yield "--moe-router-topk-scaling-factor", routing.scale
     if routing.groups > 1:
@@ -157,14 +174,16 @@ def _expert_flags(model: Model, experts: Experts) -> Iterator[Flag]:
     yield "--moe-router-load-balancing-type", balancing, "--moe-aux-loss-coeff", routing.balance_loss
 
 
-def model_differences(model: Model, shape: Architecture, release: MegatronRelease) -> Iterator[str]:
+def model_differences(model: Model, shape: Architecture, seq_len: int, release: MegatronRelease) -> Iterator[str]:
     """Where the model that Megatron builds computes something else than the config's, at the same cost."""
     if scaling := _exported_scaling(model, shape, release):
         fixed: dict[str, float] = {}
-        if scaling.kind == "llama3" or shape.latent:
-            fixed |= FIXED_LATENT_YARN if shape.latent else FIXED_LLAMA3
+        if scaling.kind == "llama3" or shape.latent or shape.compressed:
+            fixed |= FIXED_LLAMA3 if scaling.kind == "llama3" else FIXED_LATENT_YARN
         if not release.scales_rope_as_told:
             fixed |= FIXED_BEFORE_0_21.get(scaling.kind, {})
+        if scaling.scales_late_queries and seq_len > scaling.original_positions:
+            yield f"Queries past {scaling.original_positions:,} tokens are not scaled by their position."
         for name, value in fixed.items():
             if getattr(scaling, name) != value:
                 yield f"Its rope scaling has {name}={value}, and not {getattr(scaling, name)}."
@@ -179,5 +198,16 @@ def model_differences(model: Model, shape: Architecture, release: MegatronReleas
         yield from group_differences(routing, shape.experts.top_k // routing.top_groups)
         if shape.experts.top_k == 1 and routing.normalised and routing.score == "softmax":
             yield "The one chosen expert is weighted by its probability, and not by 1."
+    yield from mixer_differences(shape)
+    if decoder_type(model) == "llama4_text":
+        yield from _llama4_differences(shape, decoder_keys(model), seq_len)
     if shape.kind != "decoder":
         yield f"Megatron's {shape.family.upper()} has its own activation and norms, and cannot load these weights."
+
+
+def _llama4_differences(shape: Architecture, keys: Keys, seq_len: int) -> Iterator[str]:
+    if any(block.position == "none" for block in shape.variants):
+        if shape.qk_norm == "unscaled":
+            yield "Queries and keys are normalised in every block, and not only in those with rotary positions."
+        if keys.flag("attn_temperature_tuning", True) and seq_len >= (first := keys.count("floor_scale", 8192)):
+            yield f"Queries from token {first:,} on are not scaled by their position."

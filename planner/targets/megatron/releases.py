@@ -14,6 +14,7 @@ class MegatronRelease(Release):
     scales_rope_as_told: bool  # by --rope-scaling-factor, and with yarn's own flags for any attention
     has_latent_epsilon: bool  # latent attention's norms may have another epsilon than the rest
     norms_whole_queries: bool  # latent attention without a low rank for its queries gets a norm on them
+    has_mixer_flags: bool  # those that planner writes for recurrent layers and sparse attention
     muon_overlaps: bool  # the gradient reduction
     # From this version Transformer Engine pads latent attention's values for FlashAttention-2. Empty if the release
     # takes no version as late as that.
@@ -27,6 +28,7 @@ RELEASES = (
         scales_rope_as_told=True,
         has_latent_epsilon=True,
         norms_whole_queries=True,
+        has_mixer_flags=True,
         muon_overlaps=True,
         engine_for_latent_flash="2.17",
     ),
@@ -37,6 +39,7 @@ RELEASES = (
         scales_rope_as_told=False,
         has_latent_epsilon=False,
         norms_whole_queries=False,
+        has_mixer_flags=False,
         muon_overlaps=False,
         engine_for_latent_flash="",
     ),

@@ -3,20 +3,14 @@
 from __future__ import annotations
 
 from planner.cluster.spec import Cluster
-from planner.model.architecture import architecture_of
 from planner.model.graph import Model
 from planner.plan.job import Job
 from planner.plan.layout import DEFAULT_RANK_ORDER
 from planner.targets import lossy_rules, shared_rules
+from planner.targets.megatron import families
 from planner.targets.megatron.releases import RELEASES, release_of
 from planner.targets.target import Case, Target, reads
 
-DECODERS = (
-    "deepseek_v2", "deepseek_v3", "gpt2", "gpt_oss", "llama", "mistral", "mixtral", "phi3", "qwen2", "qwen2_moe",
-    "qwen3", "qwen3_moe",
-)  # fmt: skip
-FAMILIES = (*DECODERS, "bert", "t5")
-GELUS = ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
 DEEPEP_RANKS = (2, 4, 8, 16, 32, 64, 128, 144, 160)  # those that DeepEP 1.2.1 has both kernels and settings for
 
 
@@ -42,25 +36,6 @@ def _latent_attention_has_a_kernel(model: Model, cluster: Cluster, job: Job) -> 
         f"Megatron {release.version} has no fused kernel for latent attention on {cluster.device.name}. "
         f"Use job.trainer_version={RELEASES[0].version}, or job.attention=unfused."
     )
-
-
-def _has_the_architecture(model: Model, cluster: Cluster, job: Job) -> str | None:
-    family, shape = shared_rules.model_type(model), architecture_of(model)
-    if any(attention.softcap for attention in model.attentions):
-        lack = "logit soft-capping"
-    elif family != "t5" and any(attention.bias for attention in model.attentions):
-        lack = "ALiBi or other attention biases"
-    elif family not in FAMILIES or shape is None:
-        lack = f"the {family} architecture" if family else "a model that was traced from code"
-    elif shape.head not in ("lm", "pretraining") and not (family == "bert" and shape.head == "none"):
-        lack = "a head other than the language model's"
-    elif family in DECODERS and shape.activation not in (("silu", "swish") if shape.gated else GELUS):
-        lack = f"the activation {shape.activation} in this MLP"
-    elif family != "gpt_oss" and shape.out_bias != shape.mlp_bias:
-        lack = "biases on only some of the output matmuls"
-    else:
-        return None
-    return f"Megatron has no flags for {lack}. Plan {model.name} for deepspeed, accelerate or pytorch."
 
 
 def _job_suits_its_optimizer_and_model(model: Model, cluster: Cluster, job: Job) -> str | None:
@@ -165,7 +140,7 @@ def _fsdp_stands_alone(case: Case) -> str | None:
             "Megatron's FSDP (zero 2 and 3) is exported with pp=1, shard_size = dp × cp, overlap_grads=true and "
             "overlap_experts=false. Use those, or zero=1."
         )
-    if case.job.precision == "fp16" or shared_rules.model_type(case.model) not in DECODERS:
+    if case.job.precision == "fp16" or shared_rules.decoder_type(case.model) not in families.DECODERS:
         return "Megatron's FSDP (zero 2 and 3) is exported for decoders in bf16, fp8 or fp32. Use zero=1."
     return None
 
@@ -293,9 +268,12 @@ MEGATRON = Target(
     accepts={"loss": ("plain",)},
     per_layer="leading",
     uneven_stages=True,
+    builds_towers=False,
     empty_end_stages=lambda layout: True,
     job_rules=(
-        _has_the_architecture,
+        families.has_the_architecture,
+        shared_rules.takes_only_text("Megatron"),
+        families.job_suits_the_mixers,
         shared_rules.job_takes("Megatron", "optimizer", "adamw", "sgd", "muon"),
         shared_rules.job_takes("Megatron", "adapter", "none"),
         shared_rules.job_takes("Megatron", "frozen_layers", 0),
@@ -306,6 +284,9 @@ MEGATRON = Target(
     rules=(
         shared_rules.tp_divides_heads,
         _kv_heads_match_tp,
+        shared_rules.tp_divides_the_scans,
+        families.cp_divides_the_scans,
+        families.sparse_attention_suits_the_mesh,
         _expert_grid_fits,
         _matmuls_divide,
         _t5_has_no_pipeline,
@@ -329,6 +310,7 @@ MEGATRON = Target(
         _deepep_has_kernels_for_the_group,
         _activation_offload_stands_alone,
         _one_kind_of_recomputation,
+        families.hybrid_stack_is_plain,
         _sharp_has_its_group,
         _buckets_need_overlap,
     ),

@@ -37,10 +37,11 @@ def _tp_suits_the_code(case: Case) -> str | None:
     """A trace has run each region that it marks as split. For a config, this is what transformers' code allows."""
     if case.layout.tp == 1:
         return None
-    is_traced = case.model.layers[0].body.ops[0].saved_bytes is not None
-    shape = None if is_traced else architecture_of(case.model)
+    shape = None if case.model.traced else architecture_of(case.model)
     obstacles = {
         "stacked experts": case.model.experts,
+        "recurrent layers": case.model.scans,
+        "towers": case.model.media,
         "fused projections": shape and (shape.fused_gate_up or (shape.fused_qkv and shape.family != "gpt_neox")),
         "norm over all heads": shape and shape.qk_norm == "full",
         "table of position biases": shape and shape.position == "relative",
@@ -109,6 +110,7 @@ PYTORCH = Target(
         _cp_needs_transformers,
         _adapters_need_whole_matmuls,
         shared_rules.cp_needs_a_decoder,
+        shared_rules.cp_needs_attention_alone,
         shared_rules.cp_needs_plain_attention,
         shared_rules.cp_needs_fused_attention,
         shared_rules.cp_divides_the_sequence,
