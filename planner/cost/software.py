@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tomllib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib.resources import files
 from typing import Any, Literal
@@ -36,6 +36,7 @@ class Software:
     flex_attention: bool = False  # it runs context parallelism and latent attention on FlexAttention
     selective: Literal["attention", "modules", "matmuls", "alternate"] = "matmuls"  # see layer/activations.py
     early_stop: bool = False  # recomputation ends at the last tensor that the backward pass needs
+    loss_chunk_rows: int = 0  # the most tokens in a chunk of the chunked loss, if it has a limit
     # State
     sharding: Literal["fsdp", "zero"] = "fsdp"  # fp32 shards cast when gathered, or 16-bit weights with a master copy
     fp32_gradients: tuple[str, ...] = ()  # the 16-bit types beside which gradients are kept and reduced in fp32
@@ -49,6 +50,9 @@ class Software:
     queued_gradients: float | None = None
     gradient_buffer: bool = False  # gradients live in one buffer that is never freed
     second_gradients: bool = False  # the 16-bit gradients are kept beside the fp32 ones
+    step_copies: int = 0  # of the optimizer's fp32 shard, that the engine makes during its step
+    copies_buckets: bool = False  # DDP's buckets are a second copy of the gradients, and not views of them
+    wide_reference: bool = False  # DPO's reference is loaded in fp32 where the trained model is
     scatters_gradients: bool = True  # sharded gradients are reduce-scattered, and not all-reduced whole
     bucket_elements: float = 25 * 2**20 / 4
     bucket_copies: int = 0  # buckets held beside the gradients
@@ -113,6 +117,12 @@ def software_named(name: str) -> Software:
         key: tuple(value) if isinstance(value, list) else value for key, value in _keys(name).items()
     }
     return Software(name, **keys)
+
+
+@cache
+def with_kernels(software: Software, kinds: tuple[str, ...]) -> Software:
+    """The same code with a fused kernel for each of these kinds of operator."""
+    return replace(software, eager=tuple(kind for kind in software.eager if kind not in kinds)) if kinds else software
 
 
 def known_frameworks() -> set[str]:

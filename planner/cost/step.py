@@ -9,6 +9,7 @@ from statistics import fmean
 
 from planner.cost.layer.layer_cost import layer_cost
 from planner.cost.layer.layer_types import LayerType
+from planner.cost.layer.tuning import trained_share
 from planner.cost.memory import overhead
 from planner.cost.memory.model_state import gradient_bytes
 from planner.cost.network.process_groups import Call, Placement
@@ -127,8 +128,8 @@ def tied_call(pricing: Pricing, layout: Layout) -> Call | None:
     """The call in which the two end stages sum the gradients of a weight that they share."""
     if layout.rank_of(0) == layout.rank_of(layout.chunks - 1):
         return None
-    trained = (layer_type for layer_type in pricing.type_counts if layer_type.training == "trained")
-    shared = [(layer_type, op) for layer_type in trained for op in layer_type.body.ops if op.tied_parameters]
+    tied = ((layer_type, op) for layer_type in pricing.type_counts for op in layer_type.body.ops if op.tied_parameters)
+    shared = [(layer_type, op) for layer_type, op in tied if trained_share(op, layer_type.training)]
     if not shared:
         return None
     layer_type, op = shared[-1]

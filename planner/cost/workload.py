@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from functools import wraps
 from typing import Any, TypeVar, TypeVarTuple
 
 from planner.cluster.device import Device
 from planner.cluster.spec import Cluster
+from planner.cost.companion import companions_of
 from planner.cost.constants import Constants, fitted_constants
 from planner.cost.layer.layer_types import LayerType, layer_types_of
 from planner.cost.layer.operators import kind_of
 from planner.cost.layer.operators.kind import OpContext, Shard
 from planner.cost.layer.roofline import Kernels, kernels_of
+from planner.cost.layer.tuning import training_of
 from planner.cost.layer.work import Work, work_of
 from planner.cost.memory.model_state import (
     LayerParameters,
@@ -25,7 +28,7 @@ from planner.cost.memory.model_state import (
     uses_autocast,
 )
 from planner.cost.network.process_groups import Group, Placement
-from planner.cost.software import Software
+from planner.cost.software import Software, with_kernels
 from planner.model.graph import Model
 from planner.plan.job import Job
 from planner.plan.layout import Layout
@@ -55,7 +58,7 @@ class Workload:
         self, model: Model, cluster: Cluster, job: Job, software: Software, constants: Constants | None = None
     ) -> None:
         self.model = model
-        self.software = software
+        self.software = with_kernels(software, tuple(job.liger))
         attention = job.attention or software.attention_on(cluster.device)
         self.job = job.model_copy(
             update={"attention": attention, "compile": job.compile and not software.compiles_regions}
@@ -66,6 +69,8 @@ class Workload:
         self.element_bytes = job.arithmetic.element_bytes
         self.layer_types = layer_types_of(model, job)
         self.type_counts = Counter(self.layer_types)
+        self.companions = companions_of(model, job, self.layer_types)
+        self.sequences = job.objective.sequences  # in a sample
         self.results: dict[Callable[..., Any], dict[Any, Any]] = defaultdict(dict)
         # Under autocast the stream is fp32 if it starts from a table of weights, and not if from a matmul.
         self._from_table = any(op.kind in ("embedding", "add") for op in model.entry.body.ops)
@@ -83,11 +88,19 @@ class Workload:
 
     def model_flops(self) -> float:
         """The FLOPs of one sample, forward and backward, without recomputation: the numerator of MFU."""
-        return sum(
-            count * kind_of(op).training_flops(op, self.job, layer_type.training)
+        job = self.job.model_copy(update={"seq_len": self.job.mean_seq_len or self.job.seq_len})
+        own = sum(
+            count * kind_of(op).training_flops(op, job, training_of(op, layer_type.training))
             for layer_type, count in self.type_counts.items()
             for op in layer_type.body.ops
         )
+        beside = sum(
+            self.type_counts[layer_type] * times * kind_of(op).forward_flops(op, job)
+            for layer_type, companion in self.companions.items()
+            for body, times in companion.bodies
+            for op in body.ops
+        )
+        return self.sequences * (own + beside)
 
     @cached
     def kernels_on(self, device: Device) -> Kernels:
@@ -119,13 +132,13 @@ class Workload:
         """One rank's bytes of a tensor between two layers, which has so many elements per sample."""
         ways = layout.cp * (layout.tp if layout.sequence_parallel else 1)
         is_wide = self._from_table and uses_autocast(self.software, self.job, layout.zero)
-        return elements * layout.micro_batch * (4 if is_wide else self.element_bytes) / ways
+        return elements * layout.micro_batch * self.sequences * (4 if is_wide else self.element_bytes) / ways
 
     def work(self, layer_type: LayerType, kernels: Kernels, layout: Layout) -> Work:
         """One micro-batch through the layer on one rank."""
         tp = self.tp_of(layer_type, layout.tp)
         shard = Shard(
-            micro_batch=layout.micro_batch,
+            micro_batch=layout.micro_batch * self.sequences,
             tp=tp,
             cp=layout.cp,
             ring=layout.cp_kind == "ring",
@@ -141,7 +154,34 @@ class Workload:
     @cached
     def _dense_work(self, layer_type: LayerType, kernels: Kernels, shard: Shard, input_bytes: float) -> Work:
         context = OpContext(kernels, self.software, self.job, shard, layer_type.training, layer_type.role == "block")
-        return self._as_measured(work_of(layer_type.dense_ops, context, input_bytes), layer_type, kernels)
+        work = self._as_measured(work_of(layer_type.dense_ops, context, input_bytes), layer_type, kernels)
+        return self._with_companion(work, layer_type, context) if self.companions else work
+
+    def _with_companion(self, work: Work, layer_type: LayerType, context: OpContext) -> Work:
+        """The work with the forward pass of the reference or the teacher, which saves nothing."""
+        companion = self.companions[layer_type]
+        job = self.job.model_copy(update={"adapter": "none", "frozen_dtype": None})
+        frozen = context._replace(training="frozen", job=job if companion.has_own_weights else self.job)
+        for body, times in companion.bodies:
+            beside = work_of(body.ops, frozen, 0)
+            work = replace(
+                work,
+                forward_s=work.forward_s + times * beside.forward_s,
+                forward_launches=work.forward_launches + times * beside.forward_launches,
+            )
+        return work
+
+    def companion_bytes(self, layer_type: LayerType, zero: int) -> float:
+        """The whole weights of the reference or the teacher that go with the layer."""
+        if not self.companions:
+            return 0
+        is_copy = self.job.objective.companion == "reference" and self.software.wide_reference
+        is_wide = is_copy and (uses_autocast(self.software, self.job, zero) or self.job.frozen_dtype == "fp32")
+        return self.companions[layer_type].parameters * (4 if is_wide else self.element_bytes)
+
+    def shards_companion(self, zero: int) -> bool:
+        """Only ZeRO-3 gathers it layer by layer. FSDP gathers it as one unit, or holds it whole."""
+        return self.software.sharding == "zero" and zero == 3
 
     @cached
     def _with_experts(self, dense: Work, layer_type: LayerType, ep: int, etp: int) -> Work:
@@ -175,6 +215,9 @@ class Workload:
         owned = self.parameters(layer_type, sharding.split)
         common = (self.kernels(placement), self.software, self.job, sharding, placement.ranks_per_host)
         dense = state_of(owned.dense, placement.dense, *common)
+        if beside_bytes := self.companion_bytes(layer_type, sharding.zero):
+            shards = placement.dense.shards.ranks if self.shards_companion(sharding.zero) else 1
+            dense = dense._replace(weight_bytes=dense.weight_bytes + beside_bytes / shards)
         if not layer_type.routed_ops:
             return dense
         routed = state_of(owned.routed, placement.routed, *common)

@@ -127,6 +127,7 @@ class Op:
     attention: Attention | None = None
     saved_bytes: float | None = None  # per row with 16-bit activations, if traced; otherwise the kind decides
     eager_saved: float = 0  # outputs' worth that this family's unfused code saves on top of what the kind decides
+    is_frozen: bool = False  # the traced code turned requires_grad off for its weights
     scan: Scan | None = None
     sparsity: Sparsity | None = None
 

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import suppress
 from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
 from planner.files import Record
+from planner.model.record import ModelRecord
+from planner.plan.frozen_formats import FROZEN_FORMATS, FrozenFormat, FrozenFormatName
+from planner.plan.optimizers import OPTIMIZERS, Optimizer, OptimizerName
 from planner.plan.precision import PRECISIONS, Precision, PrecisionName
+from planner.plan.tasks import TASKS, Task, TaskName
 
 MAX_SEQ_LEN = 16_777_216
 
-Optimizer = Literal["adamw", "adamw-8bit", "adafactor", "sgd", "muon"]
+LIGER_KERNELS = ("rms_norm", "rope", "glu")
+NAME_LISTS = ("adapter_targets", "trained", "frozen")
+
 AttentionKernel = Literal["unfused", "flash1", "flash2", "flash3", "cudnn"]
 Choice = bool | int | float | str
 
@@ -27,13 +34,29 @@ class Job(Record):
     trainer_version: str | None = Field(
         None, coerce_numbers_to_str=True, description="the trainer's release; by default the newest that is supported"
     )
-    optimizer: Optimizer = Field("adamw", description="adamw, adamw-8bit, adafactor, sgd (with momentum) or muon")
+    task: TaskName | None = Field(None, description="pretrain, sft, dpo or distill; sft with an adapter")
+    teacher: str | None = Field(None, description="for distill: the frozen model, named as MODEL is")
+    teacher_model: ModelRecord | None = Field(None, description="the teacher whole, as it was read")
+    optimizer: OptimizerName = Field("adamw", description=", ".join(OPTIMIZERS))
+    master_weights: bool = Field(True, description="false trains in pure bf16, with no fp32 copy")
     attention: AttentionKernel | None = Field(
         None, description="unfused, flash1, flash2, flash3 or cudnn; by default the trainer's own"
     )
     compile: bool = Field(False, description="whether torch.compile fuses each block")
     adapter: Literal["none", "lora", "qlora"] = Field("none", description="none, lora or qlora, on the blocks' matmuls")
     adapter_rank: int = Field(16, gt=0, le=4096, description="the adapters' rank")
+    adapter_targets: list[str] = Field([], description="modules with adapters, as PEFT matches them; all linear ones")
+    adapter_dropout: float = Field(0, ge=0, lt=1, description="of the adapters' inputs")
+    dora: bool = Field(False, description="whether the adapters are DoRA's")
+    trained: list[str] = Field([], description="modules trained in full: beside the adapters, or else alone")
+    frozen: list[str] = Field([], description="modules that are neither trained nor adapted")
+    frozen_dtype: FrozenFormatName | None = Field(
+        None, description="of frozen weights: int8, fp32, nf4 (qlora's) or nf4-single (its scales not quantised)"
+    )
+    liger: list[Literal["rms_norm", "rope", "glu"]] = Field(
+        [], description="Liger's kernels in the blocks: true, or some of rms_norm, rope and glu"
+    )
+    sync_each_batch: bool = Field(True, description="false: FSDP keeps whole gradients between micro-batches")
     frozen_layers: int = Field(0, ge=0, description="leading blocks that are not trained, with the embedding")
     images: int | None = Field(None, ge=0, le=4096, description="in a sample, for a model with a vision tower")
     image_size: int | None = Field(None, ge=16, le=16384, description="pixels on a side of a square of the same area")
@@ -42,6 +65,9 @@ class Job(Record):
     )
     freeze_tower: bool = Field(False, description="whether the vision or audio tower is frozen; its projector is not")
     mtp_layers: int = Field(0, ge=0, le=8, description="multi-token prediction layers after the last block")
+    mean_seq_len: int | None = Field(
+        None, gt=0, description="of padded batches, for the time; memory is for seq_len, the longest"
+    )
     mean_document_len: int | None = Field(
         None, gt=0, description="tokens, if packed documents attend only within themselves"
     )
@@ -60,16 +86,59 @@ class Job(Record):
         assert self.precision
         return PRECISIONS[self.precision]
 
+    @property
+    def objective(self) -> Task:
+        """The task as an object."""
+        return TASKS[self.task or ("distill" if self.teacher else "pretrain" if self.adapter == "none" else "sft")]
+
+    @property
+    def updater(self) -> Optimizer:
+        """The optimizer as an object."""
+        return OPTIMIZERS[self.optimizer]
+
+    @property
+    def frozen_format(self) -> FrozenFormat | None:
+        """None if frozen weights are held in the precision's own type."""
+        return FROZEN_FORMATS.get(self.frozen_dtype or ("nf4" if self.adapter == "qlora" else ""))
+
+    @property
+    def has_quantised_base(self) -> bool:
+        return bool(self.frozen_format and self.frozen_format.is_quantised)
+
+    @property
+    def sample_tokens(self) -> int:
+        """The tokens of a mean sample; 0 for a model without sequences."""
+        return self.objective.sequences * (self.mean_seq_len or self.seq_len or 0)
+
     @model_validator(mode="before")
     @classmethod
     def _as_typed(cls, data: Any) -> Any:
         """Names ignore letter case, a margin may be a percentage, and one allowed method needs no list."""
         if not isinstance(data, dict):
             return data
-        data = {key: value.strip().lower() if isinstance(value, str) else value for key, value in data.items()}
+        data = {key: _tidied(key, value) for key, value in data.items()}
         if isinstance(margin := data.get("memory_margin"), str) and margin.endswith("%"):
             with suppress(ValueError):  # the field then refuses it by name
                 data["memory_margin"] = float(margin[:-1]) / 100
         if isinstance(allow := data.get("allow"), str):
             data["allow"] = [name.strip() for name in allow.split(",") if name.strip()]
         return data
+
+
+def _tidied(key: str, value: Any) -> Any:
+    """A value as the field takes it. The names of modules and of a teacher keep their letter case."""
+    if key == "liger" and str(value).strip().lower() in ("true", "false"):
+        return list(LIGER_KERNELS) * (str(value).strip().lower() == "true")
+    if not isinstance(value, str):
+        return value
+    if key in (*NAME_LISTS, "liger"):
+        return _names_in(value.strip())
+    return value.strip() if key == "teacher" else value.strip().lower()
+
+
+def _names_in(text: str) -> list[str]:
+    """`a,b` or `["a", "b"]` as a list. A comma between braces is part of a regular expression."""
+    if re.fullmatch(r"\[[^\[\]]*\]", text):
+        text = text[1:-1]
+    names = (name.strip().strip("'\"") for name in re.split(r",(?![^{]*})", text))
+    return [name for name in names if name]

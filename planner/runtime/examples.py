@@ -44,9 +44,10 @@ def _config_of(graph: Model) -> dict[str, object]:
 
 
 def subject_of(graph: Model, job: Job, batch: int) -> Subject:
-    """As it was priced, which is with the parameters that its own code freezes trained too."""
+    """As it was priced: a profile that marks no weight as frozen trains them all."""
     module, inputs = _built(graph, job, batch, on_meta=False)
-    for parameter in module.parameters():
+    is_marked = any(op.is_frozen for body in graph.bodies for op in body.ops)
+    for parameter in () if is_marked else module.parameters():
         parameter.requires_grad_(parameter.is_floating_point())
     return module, inputs
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from planner.cost.layer.layer_types import LayerType
 from planner.cost.layer.operators import kind_of
-from planner.cost.layer.operators.matmul import adapter_parameters
+from planner.cost.layer.tuning import adapted_widths, training_of
 from planner.cost.workload import Workload, cached
 from planner.model.graph import Op
 from planner.plan.lossy import POWERSGD_RANK
@@ -48,9 +48,9 @@ def _of_layer(workload: Workload, layer_type: LayerType) -> Iterator[Tensor]:
 
 def shapes_of(op: Op, layer_type: LayerType, adapter_rank: int) -> list[tuple[float, float]]:
     """The shapes of an operator's trained tensors: a matrix for each part, all experts stacked, and any biases."""
-    if layer_type.training == "adapted" and adapter_parameters(op, adapter_rank):
-        return [(adapter_rank, op.width_in), (op.width_out / op.parts, adapter_rank)] * op.parts
-    if layer_type.training != "trained" or not op.parameters:
+    if widths := adapted_widths(op, layer_type.training):
+        return [shape for width in widths for shape in ((adapter_rank, op.width_in), (width, adapter_rank))]
+    if training_of(op, layer_type.training) != "trained" or not op.parameters:
         return []
     rows = op.width_out * max(1, op.experts)
     if (kind_of(op).has_weight_matrix or op.kind == "embedding") and op.parameters >= rows * op.width_in:

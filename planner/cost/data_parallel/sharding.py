@@ -117,6 +117,13 @@ def _calls(
     calls = _Calls([], [], [])
     if not reduces_each_pass(software, sharding):
         return calls
+    if workload.companions and gathers_each_pass(software, sharding):  # the second forward pass gathers too
+        own_bytes = workload.companion_bytes(layer_type, sharding.zero)
+        size_bytes = own_bytes * workload.shards_companion(sharding.zero)
+        if not own_bytes and sharding.zero == 3:
+            size_bytes = owned.dense.frozen_bytes + owned.routed.frozen_bytes
+        if size_bytes:
+            calls.gather.append(Call("weights", "all_gather", placement.dense.shards, size_bytes, algorithm))
     for counts, sharing in zip(owned, (placement.dense, placement.routed), strict=True):
         whole_bytes = counts.trained * workload.element_bytes + counts.frozen_bytes
         whole_bytes -= counts.quantised if counts.trained and software.gathers_quantised else 0

@@ -72,7 +72,7 @@ def _keeping_outputs(part: PricedOps) -> Retained:
         kind = kind_of(op)
         outputs = kind.kept_outputs(op, context)
         kept = float(outputs)
-        if kind.has_weight_matrix:
+        if kind.has_weight_matrix and outputs:
             kept = sum(index % every == 0 for index in range(matmuls, matmuls + outputs)) / outputs
             matmuls += outputs
         copies = 1.0

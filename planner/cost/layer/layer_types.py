@@ -7,11 +7,9 @@ from functools import cache, cached_property
 from typing import Literal
 
 from planner.cost.layer.media import for_job, items_of
+from planner.cost.layer.tuning import Training, is_tuned_by_name, tied_paths, tuned_ops
 from planner.model.graph import Body, Extent, Layer, Model, Op
 from planner.plan.job import Job
-
-# "adapted": frozen weights beside trained adapters; "passed": frozen, but gradients flow through; "frozen": neither.
-Training = Literal["trained", "adapted", "passed", "frozen"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +18,7 @@ class LayerType:
 
     role: Literal["input", "block", "head"]
     body: Body
-    training: Training
+    training: Training  # of every operator that has none of its own
     input: Extent  # elements that come in
 
     @cached_property
@@ -40,23 +38,36 @@ def layer_types_of(model: Model, job: Job) -> tuple[LayerType, ...]:
     """The type of each layer, in the model's order. Equal layers share one object."""
     shared_type = cache(LayerType)
     with_media: dict[int, Body] = {}
-    layer_types = []
+    layer_types: list[LayerType] = []
     blocks = 0
     incoming = Extent()
+    by_name = is_tuned_by_name(model, job)
+    tied = tied_paths(model) if by_name else ()
     for layer in model.layers:
         blocks += layer.role == "block"
         body = _with_extra_predictions(model, job.mtp_layers) if layer is model.layers[-1] else layer.body
         body = with_media.setdefault(id(body), for_job(body, job)) if body.media else body
-        layer_types.append(shared_type(layer.role, body, _training(layer, blocks, job), incoming))
+        training = _training(layer, blocks, job)
+        if by_name and not _is_left_out(layer, blocks, job):
+            ops = tuned_ops(model, replace(layer, body=body), job, tied)
+            body = replace(body, ops=ops)
+            gets_gradient = bool(layer_types) and layer_types[-1].training != "frozen"
+            training = "passed" if gets_gradient or any(op.training != "passed" for op in ops) else "frozen"
+        layer_types.append(shared_type(layer.role, body, training, incoming))
         incoming = body.output if body.media else layer.body.output
     return tuple(layer_types)
 
 
+def _is_left_out(layer: Layer, blocks: int, job: Job) -> bool:
+    """Whether the layer is frozen whole: in a tower that is idle or frozen, or under `job.frozen_layers`."""
+    if (media := layer.body.media) and (not items_of(media, job) or (job.freeze_tower and not media.projects)):
+        return True
+    return bool(job.frozen_layers) and layer.role != "head" and blocks <= job.frozen_layers
+
+
 def _training(layer: Layer, blocks: int, job: Job) -> Training:
     """What is done to a layer's weights. `blocks` counts those up to it, itself included."""
-    if (media := layer.body.media) and (not items_of(media, job) or (job.freeze_tower and not media.projects)):
-        return "frozen"
-    if job.frozen_layers and layer.role != "head" and blocks <= job.frozen_layers:
+    if _is_left_out(layer, blocks, job):
         return "frozen"
     if job.adapter == "none":
         return "trained"

@@ -6,15 +6,14 @@ from typing import NamedTuple
 
 from planner.cost.data_parallel.compression import STATE_BYTES
 from planner.cost.layer.layer_types import LayerType
-from planner.cost.layer.operators.matmul import NF4_BYTES, adapter_parameters
 from planner.cost.layer.roofline import Kernels
+from planner.cost.layer.tuning import adapter_parameters, trained_share
 from planner.cost.network.process_groups import Algorithms, Sharing
 from planner.cost.software import Software
 from planner.model.graph import Op
 from planner.plan.job import Job
 from planner.plan.layout import Layout
 
-MOMENT_BYTES = {"adamw": 8, "adamw-8bit": 2.03, "adafactor": 0.01, "sgd": 4, "muon": 4}  # per parameter
 UPDATE_BYTES = 28  # moved per parameter beside the moments: the master weight, its gradient, its norm and clipping
 NEWTON_SCHULZ_FLOPS = 30  # per parameter and row of a matrix's short side: five rounds of three matmuls
 HOST_UPDATE_S = 0.22e-9  # per parameter on one two-socket host (ZeRO-Offload, arXiv 2101.06840, table 4)
@@ -79,6 +78,7 @@ class Parameters(NamedTuple):
     frozen_bytes: float
     quantised: float  # of either kind, in matmuls that narrow their operands
     short_side: float  # of the matrices, weighted by their size
+    adapters: float  # of the trained ones
 
 
 class LayerParameters(NamedTuple):
@@ -97,6 +97,7 @@ class State(NamedTuple):
     optimizer_bytes: float
     host_bytes: float
     update_s: float
+    step_bytes: float  # temporaries of the optimizer's step
 
 
 class _Held(NamedTuple):
@@ -109,22 +110,48 @@ def parameters_of(
     ops: tuple[Op, ...], layer_type: LayerType, job: Job, ways: int, pipelined: bool, ep: int = 1
 ) -> Parameters:
     """One rank's share of these operators' parameters. A pipeline holds a tied weight again where it is used again."""
-    total = adapters = matrices = short_side = 0.0
+    trained = adapters = frozen = frozen_bytes = matrices = short_side = 0.0
     for op in ops:
         share = 1 / (ep * (1 if op.split == "none" else ways))
         count = (op.parameters + op.tied_parameters * pipelined) * share
-        total += count
-        adapters += adapter_parameters(op, job.adapter_rank) * share
-        if op.kind == "matmul" and layer_type.role == "block":
+        in_full = trained_share(op, layer_type.training)
+        is_matrix = op.kind == "matmul" and layer_type.role == "block"
+        if job.adapter == "none":
+            own = count * in_full
+            left = count - own
+        else:  # PEFT trains a copy of the module, and so unties it
+            own = (op.parameters + op.tied_parameters) * share * in_full
+            left = count
+        trained += own
+        adapters += adapter_parameters(op, layer_type.training, job) * share
+        frozen += left
+        frozen_bytes += left * _frozen_element_bytes(job, is_matrix=is_matrix)
+        if is_matrix:
             matrices += count
-            short_side += count * min(op.width_in, op.width_out / op.parts)
+            short_side += own * min(op.width_in, op.width_out / op.parts)
     quantised = matrices if job.arithmetic.quantisation else 0
-    if layer_type.training == "trained":
-        return Parameters(total, 0, 0, quantised, short_side / total if total else 0)
-    packed = matrices if job.adapter == "qlora" else 0
-    frozen_bytes = packed * NF4_BYTES + (total - packed) * job.arithmetic.element_bytes
-    trained = adapters if layer_type.training == "adapted" else 0
-    return Parameters(trained, total, frozen_bytes, quantised, job.adapter_rank)
+    short_side += adapters * job.adapter_rank
+    trained += adapters
+    return Parameters(trained, frozen, frozen_bytes, quantised, short_side / trained if trained else 0, adapters)
+
+
+def _frozen_element_bytes(job: Job, *, is_matrix: bool) -> float:
+    stored = job.frozen_format
+    return stored.weight_bytes if stored and (is_matrix or not stored.is_quantised) else job.arithmetic.element_bytes
+
+
+def _master_bytes(counts: Parameters, job: Job) -> float:
+    """The mean bytes of a trained weight as the optimizer updates it. PEFT keeps its adapters in fp32 in any case."""
+    if job.master_weights or not counts.trained:
+        return 4
+    in_full = counts.trained - counts.adapters
+    return (4 * counts.adapters + job.arithmetic.element_bytes * in_full) / counts.trained
+
+
+def keeps_fp32_weights(software: Software, job: Job, zero: int) -> bool:
+    """Whether the trained weights stay in fp32 during the passes, as they do without FSDP to cast them."""
+    is_cast = is_under_fsdp(software, zero)
+    return software.sharding == "fsdp" and not is_cast and job.arithmetic.is_mixed and job.master_weights
 
 
 def is_under_fsdp(software: Software, zero: int) -> bool:
@@ -132,8 +159,8 @@ def is_under_fsdp(software: Software, zero: int) -> bool:
 
 
 def uses_autocast(software: Software, job: Job, zero: int) -> bool:
-    """Whether the weights stay in fp32, as they do without FSDP to cast them."""
-    return software.sharding == "fsdp" and not is_under_fsdp(software, zero) and job.arithmetic.is_mixed
+    """Whether the model as a whole, and so its residual stream, is in fp32. A base under adapters is not."""
+    return keeps_fp32_weights(software, job, zero) and (job.adapter == "none" or job.frozen_dtype == "fp32")
 
 
 def gradient_bytes(software: Software, job: Job, keys: Layout | Sharding) -> int:
@@ -142,7 +169,7 @@ def gradient_bytes(software: Software, job: Job, keys: Layout | Sharding) -> int
         return 2
     if software.tp_reduces_fp32 and keys.tp > 1:
         return 4
-    return 4 if software.keeps_fp32_gradients(job) or uses_autocast(software, job, keys.zero) else 2
+    return 4 if software.keeps_fp32_gradients(job) or keeps_fp32_weights(software, job, keys.zero) else 2
 
 
 def gathers_each_pass(software: Software, sharding: Sharding) -> bool:
@@ -169,7 +196,8 @@ def state_of(
     """What one rank holds of these parameters, and the time of its optimizer step."""
     shards = sharing.shards.ranks
     owned = counts.trained / shards
-    moment_bytes = MOMENT_BYTES[job.optimizer]
+    master_bytes = _master_bytes(counts, job)
+    moment_bytes = job.updater.state_bytes(master_bytes)
     whole_bytes = counts.trained * kernels.element_bytes + counts.frozen_bytes
     each_pass = gathers_each_pass(software, sharding)
     held = (_under_fsdp if software.sharding == "fsdp" else _under_zero)(counts, sharing, software, job, sharding)
@@ -184,15 +212,19 @@ def state_of(
         optimizer_bytes=held.optimizer_bytes + lossy_bytes,
         host_bytes=0,
         update_s=update_s,
+        step_bytes=owned * master_bytes * max(job.updater.step_copies, software.step_copies),
     )
     if not sharding.offloads_optimizer:
-        return state
+        return _paged(state, owned * moment_bytes, kernels) if job.updater.is_paged else state
 
     copied_bytes = owned * (gradient_bytes(software, job, sharding) + kernels.element_bytes)
     state = state._replace(
-        gradient_bytes=0 if reduces_each_pass(software, sharding) else held.gradient_bytes,
+        gradient_bytes=_unreduced_bytes(counts, software, job, sharding)
+        if reduces_each_pass(software, sharding)
+        else held.gradient_bytes,
         optimizer_bytes=0,
-        host_bytes=owned * (moment_bytes + 8),  # with the master weight and its gradient
+        step_bytes=0,
+        host_bytes=owned * (moment_bytes + 2 * master_bytes),  # with the master weight and its gradient
         update_s=copied_bytes / kernels.host_bytes_per_s + owned * ranks_per_host * HOST_UPDATE_S,
     )
     if sharding.offload != "parameters" or not each_pass:
@@ -201,17 +233,36 @@ def state_of(
     return state._replace(weight_bytes=0, host_bytes=state.host_bytes + moved_bytes / shards)
 
 
+def _paged(state: State, paged_bytes: float, kernels: Kernels) -> State:
+    """The state with its moments on the host, as when the device is full: each step fetches and evicts them."""
+    return state._replace(
+        optimizer_bytes=state.optimizer_bytes - paged_bytes,
+        host_bytes=paged_bytes,
+        update_s=state.update_s + 2 * paged_bytes / kernels.host_bytes_per_s,
+    )
+
+
+def _unreduced_bytes(counts: Parameters, software: Software, job: Job, sharding: Sharding) -> float:
+    """The whole gradients that FSDP keeps between micro-batches, if it reduces only after the last."""
+    is_kept = software.sharding == "fsdp" and not job.sync_each_batch and gathers_each_pass(software, sharding)
+    return counts.trained * gradient_bytes(software, job, sharding) * is_kept
+
+
 def _under_fsdp(counts: Parameters, sharing: Sharing, software: Software, job: Job, sharding: Sharding) -> _Held:
     """The weights are fp32 shards, which are cast when they are gathered."""
     shards = sharing.shards.ranks
-    weight_bytes = (4 * counts.trained + counts.frozen_bytes) / shards
-    gradients = 4 * counts.trained / shards
+    master_bytes = _master_bytes(counts, job)
+    weight_bytes = (master_bytes * counts.trained + counts.frozen_bytes) / shards
+    gradients = master_bytes * counts.trained / shards
+    if software.copies_buckets and sharding.replicated and not sharding.zero:
+        gradients *= 2
+    gradients = max(gradients, _unreduced_bytes(counts, software, job, sharding))
     if is_under_fsdp(software, sharding.zero) and not gathers_each_pass(software, sharding):
         weight_bytes += counts.trained * job.arithmetic.element_bytes + counts.frozen_bytes
         gradients += counts.trained * gradient_bytes(software, job, sharding)
     elif not sharding.zero and sharding.split.pipelined and sharding.replicated:
         weight_bytes *= 2  # FSDP replicates a stage, and keeps its copy
-    return _Held(weight_bytes, gradients, MOMENT_BYTES[job.optimizer] * counts.trained / shards)
+    return _Held(weight_bytes, gradients, job.updater.state_bytes(master_bytes) * counts.trained / shards)
 
 
 def _under_zero(counts: Parameters, sharing: Sharing, software: Software, job: Job, sharding: Sharding) -> _Held:
@@ -229,4 +280,4 @@ def _under_zero(counts: Parameters, sharing: Sharing, software: Software, job: J
     kept_bytes = reduced_bytes + element_bytes * (software.second_gradients and reduced_bytes > element_bytes)
     gradients = kept_bytes * counts.trained / (shards if sharding.zero >= 2 else 1)
     widened_bytes = 4 * (element_bytes < 4) + 4 * (reduced_bytes < 4)  # the master weight, and its gradient
-    return _Held(weight_bytes, gradients, (MOMENT_BYTES[job.optimizer] + widened_bytes) * counts.trained / shards)
+    return _Held(weight_bytes, gradients, (job.updater.state_bytes(4) + widened_bytes) * counts.trained / shards)

@@ -176,6 +176,10 @@ def _memory_bytes(
     resident_bytes = sum([cost.resident_bytes for cost in costs])
     working_bytes = max([cost.working_bytes for cost in costs], default=0)
     held_bytes = held_at_peak_bytes(moments, [sum([cost.held_bytes for _, cost in chunk.layers]) for chunk in chunks])
+    step_bytes = sum(count * state.step_bytes for count, state in states)
+    if step_bytes > held_bytes + working_bytes:  # the optimizer's step is the worst moment
+        held_bytes = 0
+        working_bytes = step_bytes
     overhead = overhead_of(pricing, placement, layout)
     constants = pricing.constants
     slack_bytes = constants.slack * (held_bytes + working_bytes) + constants.state_slack * resident_bytes

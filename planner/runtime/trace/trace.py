@@ -134,7 +134,9 @@ def _record_distinct(module: nn.Module, inputs: Inputs) -> Recording:
 
 def _traced(subject: Subject, name: str, batch: int, record: Callable[[nn.Module, Inputs], Recording]) -> Trace:
     module, inputs = subject
-    frozen = sum(each.numel() for each in module.parameters() if not each.requires_grad)
+    frozen = {name for name, each in module.named_parameters() if not each.requires_grad}
+    if len(frozen) == len(list(module.parameters())):  # it was made for inference, and says nothing about training
+        frozen = set()
     for parameter in module.train().parameters():
         parameter.requires_grad_(parameter.is_floating_point())
     tried: dict[object, bool] = {}
@@ -144,23 +146,27 @@ def _traced(subject: Subject, name: str, batch: int, record: Callable[[nn.Module
     blocks = find_blocks(recording)
     if len(blocks) > MAX_LAYERS:
         raise PlannerError("over_limit", f"{name} has over {MAX_LAYERS:,} layers.", "Group them into larger blocks.")
-    layers, seq_len, is_fixed = _layers(recording, blocks, batch, tried), seq_len_of(inputs), False
+    layers, seq_len, is_fixed = _layers(recording, blocks, batch, tried, frozen), seq_len_of(inputs), False
     limit = None
     if seq_len:
         is_fixed, step = True, max(seq_len // 4, 1)
         for other in filter(None, (seq_len - step, seq_len + step)):
             with suppress(PlannerError, NotLinear):
                 again = record(module, at_length(inputs, other))
-                layers = for_any_length(layers, _layers(again, find_blocks(again), batch, tried), (seq_len, other))
+                layers = for_any_length(
+                    layers, _layers(again, find_blocks(again), batch, tried, frozen), (seq_len, other)
+                )
                 is_fixed, limit = False, _position_limit(again, other)
                 break
     distinct: dict[Body, Body] = {}
     layers = [replace(layer, body=distinct.setdefault(layer.body, layer.body)) for layer in layers]
     model = Model(name, tuple(layers), seq_len, limit, is_fixed, chained=is_chain(recording, blocks))
-    return Trace(model, recording, blocks, inputs, batch, list(_warnings(model, recording, frozen)))
+    return Trace(model, recording, blocks, inputs, batch, list(_warnings(model, recording)))
 
 
-def _layers(recording: Recording, blocks: list[Call], batch: int, tried: dict[object, bool]) -> list[Layer]:
+def _layers(
+    recording: Recording, blocks: list[Call], batch: int, tried: dict[object, bool], frozen: set[str]
+) -> list[Layer]:
     """What lies between two blocks joins the later one."""
     nodes, crossing = nodes_of(recording), crossing_bytes(recording)
     saved, ends = savers(recording, nodes), [blocks[0].start, *(block.end for block in blocks), len(recording.events)]
@@ -184,7 +190,7 @@ def _layers(recording: Recording, blocks: list[Call], batch: int, tried: dict[ob
             own, tied = (
                 sum(recording.parameters[each] for each in part) for part in (weights - counted, weights & counted)
             )
-            ops.append(replace(op, parameters=own, tied_parameters=tied))
+            ops.append(replace(op, parameters=own, tied_parameters=tied, is_frozen=bool(weights) and weights <= frozen))
             seen |= weights
             if block and node.events[-1].index >= block.start:
                 inside[block].append(ops[-1])
@@ -229,10 +235,10 @@ def _position_limit(recording: Recording, seq_len: int) -> int | None:
     return min(limits, default=None)
 
 
-def _warnings(model: Model, recording: Recording, frozen: int) -> Iterator[str]:
+def _warnings(model: Model, recording: Recording) -> Iterator[str]:
     if unused := sum(op.parameters for op in model.layers[0].body.ops if op.name == UNUSED):
         yield f"{unused:,} parameters never ran on the example inputs. They take memory, but no time."
-    if frozen > model.parameters / 100:
-        yield f"{frozen:,} frozen parameters are planned as trained; see job.frozen_layers and job.adapter."
+    if frozen := sum(op.parameters for layer in model.layers for op in layer.body.ops if op.is_frozen):
+        yield f"{frozen:,} parameters are planned as frozen, since the code turns their requires_grad off."
     if opaque := sorted({event.name for event in recording.events if "rnn" in event.name or "lstm" in event.name}):
         yield f"The arithmetic inside {', '.join(opaque)} is not counted; --measure times it."

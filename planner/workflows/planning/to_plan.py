@@ -61,7 +61,7 @@ def prediction_of(step: Step) -> Prediction:
         step_time_s=step.time_s,
         step_time_range_s=confidence.likely_range_s(step),
         samples_per_s=samples_per_s,
-        tokens_per_s=samples_per_s * pricing.seq_len if pricing.seq_len else None,
+        tokens_per_s=samples_per_s * pricing.job.sample_tokens if pricing.seq_len else None,
         mfu=samples_per_s * pricing.model_flops() / peak_flops,
         peak_memory_gib=fullest.peak_bytes / GIB,
         peak_reserved_gib=reserved_bytes / GIB,

@@ -10,6 +10,7 @@ from planner.cost.layer.operators.matmul import Convolution, Matmul
 from planner.cost.layer.operators.routing import COMBINE, DISPATCH
 from planner.cost.layer.operators.scan import SCANS
 from planner.cost.layer.operators.sparse_attention import Indexer, SparseAttention
+from planner.cost.layer.tuning import TunedOp, training_of
 from planner.errors import PlannerError
 from planner.model.graph import Op
 
@@ -35,6 +36,19 @@ def kind_of(op: Op) -> OperatorKind:
 
 
 def op_cost(op: Op, context: OpContext) -> OpCost:
+    """The operator's bytes for the longest sequences, and its times for those of the mean length."""
+    if isinstance(op, TunedOp):
+        context = context._replace(training=training_of(op, context.training))
+    longest = _cost_at_length(op, context)
+    if not context.job.mean_seq_len:
+        return longest
+    mean = _cost_at_length(
+        op, context._replace(job=context.job.model_copy(update={"seq_len": context.job.mean_seq_len}))
+    )
+    return longest._replace(forward_s=mean.forward_s, backward_s=mean.backward_s, weight_s=mean.weight_s)
+
+
+def _cost_at_length(op: Op, context: OpContext) -> OpCost:
     """The kind's cost, less the backward pass of a frozen layer, and with what the model's own code saves."""
     kind = kind_of(op)
     cost = kind.cost(op, context)

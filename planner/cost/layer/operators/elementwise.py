@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from math import inf
 from typing import NamedTuple
 
 from planner.cost.layer.operators.kind import OpContext, OpCost, OperatorKind, Transfer
@@ -141,10 +142,12 @@ class CrossEntropy(Elementwise):
         elif not context.kernels.precision.is_mixed:  # the logits are fp32 already
             streams = streams._replace(forward=streams.forward / 2, backward=streams.backward / 2, saved=1, working=2)
         if context.shard.loss != "chunked":
-            return streams
+            copies = context.job.objective.logit_copies  # each is written and read
+            return streams._replace(forward=streams.forward + 2 * copies, working=streams.working + copies)
+        chunks = max(LOSS_CHUNKS, context.shape(op).rows / (context.software.loss_chunk_rows or inf))
         return streams._replace(
             saved=0,
-            working=(streams.saved + streams.working) / LOSS_CHUNKS,
+            working=(streams.saved + streams.working) / chunks,
             forward_kernels=(streams.forward_kernels + 1) * LOSS_CHUNKS,
             backward_kernels=(streams.backward_kernels + 3) * LOSS_CHUNKS,
         )

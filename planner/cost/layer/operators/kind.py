@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from math import ceil
 from typing import Literal, NamedTuple
 
-from planner.cost.layer.layer_types import Training
 from planner.cost.layer.roofline import Kernels
+from planner.cost.layer.tuning import Training
 from planner.cost.software import Software
 from planner.model.graph import Op
 from planner.plan.job import Job

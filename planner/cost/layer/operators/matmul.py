@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from planner.cost.layer.layer_types import Training
+from planner.cost.layer.operators.adapters import adapter_cost
 from planner.cost.layer.operators.kind import OpContext, OpCost, OperatorKind
+from planner.cost.layer.tuning import Training, adapted_widths, adapter_parameters
 from planner.model.graph import Op
+from planner.plan.frozen_formats import FrozenFormat
 from planner.plan.job import Job
 from planner.plan.precision import Quantisation
 
-NF4_BYTES = 0.516  # four bits and a doubly quantised scale per 64 weights (the QLoRA paper's 4.127 bits)
 AUTOCAST_BYTES = 6  # moved per element: read in fp32, and written in 16 bits
 
 
@@ -37,13 +38,6 @@ class _Kernels(NamedTuple):
     backward_launches: float = 0
 
 
-def adapter_parameters(op: Op, rank: int) -> int:
-    """The parameters that LoRA adds to an operator: two thin matrices beside each of a block's dense linear layers."""
-    if op.kind != "matmul" or op.experts or op.name == "router":
-        return 0
-    return rank * (op.parts * op.width_in + op.width_out)
-
-
 def parts_of(op: Op, context: OpContext) -> int:
     """The separate kernels that this software runs the operator as."""
     return context.software.matmuls_in(op)
@@ -63,11 +57,11 @@ class Matmul(OperatorKind):
     def training_flops(self, op: Op, job: Job, training: Training) -> float:
         """A frozen weight needs no gradient, and the adapters beside it need all three matmuls."""
         passes = {"trained": 3, "frozen": 1}.get(training, 2)
-        adapters = adapter_parameters(op, job.adapter_rank) if training == "adapted" else 0
+        adapters = adapter_parameters(op, training, job)
         return passes * self.forward_flops(op, job) + 3 * 2 * op.rows.at(job.seq_len or 0) * adapters
 
     def kept_outputs(self, op: Op, context: OpContext) -> int:
-        return parts_of(op, context)
+        return 0 if op.experts else parts_of(op, context)  # grouped matmuls are not on its list
 
     def _splits_under_traffic(self, context: OpContext) -> bool:
         return context.in_block
@@ -88,13 +82,16 @@ class Matmul(OperatorKind):
         kernels = [self._matmuls(op, product, context)]
         if context.training == "trained":
             kernels.append(_accumulation(op, product, context))
-        elif context.training == "adapted" and adapter_parameters(op, context.job.adapter_rank):
-            kernels.append(_adapters(product, context))
-        if context.job.adapter == "qlora" and context.in_block:
-            kernels.append(_unpacking(product, context))
+        adapters = adapter_cost(op, context)
+        kernels.append(
+            _Kernels(adapters.forward_s, adapters.backward_s, 0, adapters.forward_launches, adapters.backward_launches)
+        )
+        stored = context.job.frozen_format if context.training != "trained" else None
+        if stored and stored.is_quantised and context.in_block:
+            kernels.append(_unpacking(product, context, stored))
         if quantisation:
             kernels.append(_quantising(product, context, quantisation))
-        elif context.shard.autocast and context.training == "trained":
+        elif _casts_weight(context):
             kernels.append(_autocasting(op, product, context))
         if op.experts and context.software.transformer_engine:
             kernels.append(_expert_loop(product, context, quantised=quantisation is not None))
@@ -106,9 +103,9 @@ class Matmul(OperatorKind):
             backward_s=total.input_s + total.weight_s,
             forward_launches=total.forward_launches,
             backward_launches=total.backward_launches,
-            saved_bytes=_saved_bytes(op, product, context),
+            saved_bytes=_saved_bytes(op, product, context) + adapters.saved_bytes,
             output_bytes=product.outputs * element_bytes,
-            working_bytes=(product.inputs + output_gradients) * element_bytes,
+            working_bytes=(product.inputs + output_gradients) * element_bytes + adapters.working_bytes,
             weight_s=total.weight_s,
         )
 
@@ -180,31 +177,19 @@ def _accumulation(op: Op, product: _Product, context: OpContext) -> _Kernels:
     return _Kernels(weight_s=weight_s, backward_launches=launches)
 
 
-def _adapters(product: _Product, context: OpContext) -> _Kernels:
-    """LoRA's two thin matmuls, whose result is scaled and then added."""
-    kernels = context.kernels
-    rank = context.job.adapter_rank
-    parts = product.parts
-    down_s = kernels.matmul_s(product.rows, product.depth, rank)
-    up_s = kernels.matmul_s(product.rows, rank, product.columns)
-    thin_s = parts * (down_s + up_s)
-    backward_bytes = (2 * product.outputs + 3 * product.inputs * parts) * kernels.element_bytes
-    return _Kernels(
-        forward_s=thin_s + kernels.stream_s(5 * product.outputs * kernels.element_bytes, 2 * parts),
-        input_s=2 * thin_s + kernels.stream_s(backward_bytes, 2 * parts),
-        forward_launches=6 * parts,
-        backward_launches=8 * parts,
-    )
-
-
 def _in_both_passes(time_s: float, launches: float) -> _Kernels:
     return _Kernels(forward_s=time_s, input_s=time_s, forward_launches=launches, backward_launches=launches)
 
 
-def _unpacking(product: _Product, context: OpContext) -> _Kernels:
-    """A 4-bit weight is unpacked for each use."""
+def _casts_weight(context: OpContext) -> bool:
+    """Whether autocast meets an fp32 weight."""
+    return context.shard.autocast and (context.training == "trained" or context.job.frozen_dtype == "fp32")
+
+
+def _unpacking(product: _Product, context: OpContext, stored: FrozenFormat) -> _Kernels:
+    """A quantised weight is unpacked for each use."""
     launches = 2 * product.parts
-    moved_bytes = product.weights * (NF4_BYTES + context.kernels.element_bytes)
+    moved_bytes = product.weights * (stored.weight_bytes + context.kernels.element_bytes)
     return _in_both_passes(context.kernels.stream_s(moved_bytes, launches), launches)
 
 
@@ -236,10 +221,12 @@ def _expert_loop(product: _Product, context: OpContext, *, quantised: bool) -> _
 
 def _saved_bytes(op: Op, product: _Product, context: OpContext) -> float:
     """The input, which the gradient of the weight or of its adapter needs."""
-    is_adapted = context.training == "adapted" and adapter_parameters(op, context.job.adapter_rank)
-    if context.training != "trained" and not is_adapted:
-        return 0
     element_bytes = context.kernels.element_bytes
+    adapters = len(adapted_widths(op, context.training))
+    if context.training != "trained" and _casts_weight(context):  # the cast weight, and each adapter's cast input
+        return (product.weights + product.inputs * adapters) * element_bytes
+    if context.training != "trained" and not adapters:
+        return 0
     quantisation = quantisation_of(op, context)
     if context.shard.autocast and context.training == "trained" and not quantisation:  # each part keeps its casts
         saved_bytes = (product.weights + product.inputs * product.parts) * element_bytes
