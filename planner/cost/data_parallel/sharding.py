@@ -92,7 +92,7 @@ def sharded(
         backward_host_s=hooks_s * (bool(calls.reduce) + bool(calls.regather)),
         forward_host_bytes=forward_host_bytes,
         backward_host_bytes=backward_host_bytes,
-        resident_bytes=state.weight_bytes + state.gradient_bytes + state.optimizer_bytes + kept_bytes,
+        resident_bytes=state.lasting_bytes + kept_bytes,
         working_bytes=working_bytes,
         late_gradient_bytes=state.gradient_bytes if sharding.zero and not software.gradient_buffer else 0,
         calls=(*calls.gather, *calls.regather, *calls.reduce),

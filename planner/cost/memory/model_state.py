@@ -99,6 +99,10 @@ class State(NamedTuple):
     update_s: float
     step_bytes: float  # temporaries of the optimizer's step
 
+    @property
+    def lasting_bytes(self) -> float:
+        return self.weight_bytes + self.gradient_bytes + self.optimizer_bytes
+
 
 class _Held(NamedTuple):
     weight_bytes: float
@@ -214,6 +218,8 @@ def state_of(
         update_s=update_s,
         step_bytes=owned * master_bytes * max(job.updater.step_copies, software.step_copies),
     )
+    if sharding.split.pipelined:  # held throughout, which errs high but keeps a stage's memory a sum over its layers
+        state = state._replace(optimizer_bytes=state.optimizer_bytes + state.step_bytes, step_bytes=0)
     if not sharding.offloads_optimizer:
         return _paged(state, owned * moment_bytes, kernels) if job.updater.is_paged else state
 

@@ -161,6 +161,15 @@ def _readiness(
     return backward, forward
 
 
+def optimizer_step_bytes(pricing: Pricing, states: Sequence[tuple[int, State]]) -> float:
+    """What so many of each state hold during the optimizer's step, with the allocator's slack."""
+    constants = pricing.constants
+    return sum(
+        count * (state.lasting_bytes * (1 + constants.state_slack) + state.step_bytes * (1 + constants.slack))
+        for count, state in states
+    )
+
+
 def _memory_bytes(
     pricing: Pricing,
     layout: Layout,
@@ -176,13 +185,16 @@ def _memory_bytes(
     resident_bytes = sum([cost.resident_bytes for cost in costs])
     working_bytes = max([cost.working_bytes for cost in costs], default=0)
     held_bytes = held_at_peak_bytes(moments, [sum([cost.held_bytes for _, cost in chunk.layers]) for chunk in chunks])
-    step_bytes = sum(count * state.step_bytes for count, state in states)
-    if step_bytes > held_bytes + working_bytes:  # the optimizer's step is the worst moment
-        held_bytes = 0
-        working_bytes = step_bytes
     overhead = overhead_of(pricing, placement, layout)
     constants = pricing.constants
     slack_bytes = constants.slack * (held_bytes + working_bytes) + constants.state_slack * resident_bytes
+    if (
+        at_step_bytes := optimizer_step_bytes(pricing, states)
+    ) > resident_bytes + held_bytes + working_bytes + slack_bytes:
+        resident_bytes = sum(count * state.lasting_bytes for count, state in states)
+        held_bytes = 0
+        working_bytes = sum(count * state.step_bytes for count, state in states)
+        slack_bytes = at_step_bytes - resident_bytes - working_bytes
     return {
         "weights": max(0, resident_bytes - gradient_bytes - optimizer_bytes),
         "gradients": gradient_bytes + overhead.bucket_bytes,

@@ -20,7 +20,7 @@ from planner.cost.memory.model_state import Sharding
 from planner.cost.memory.peak import held_at_peak_bytes
 from planner.cost.network.process_groups import Call, Group, Placement
 from planner.cost.pipeline.p2p import send_bytes, send_wait_s
-from planner.cost.pipeline.stage import StageCost, chunk_of, stage_cost
+from planner.cost.pipeline.stage import StageCost, chunk_of, optimizer_step_bytes, stage_cost
 from planner.cost.pricing import Pricing
 from planner.cost.step import tied_call
 from planner.plan.layout import Layout, Strategy
@@ -155,12 +155,17 @@ class Surrogate:
 
     @cached_property
     def rooms_bytes(self) -> list[float]:
-        """Per rank, what the margin and the overhead leave for the layers."""
+        """Per rank, what the margin and the overhead leave the layers; nothing if the optimizer's step overflows."""
         overheads = {each: overhead.overhead_of(self.pricing, each, self.layout) for each in set(self.placements)}
-        return [
+        rooms_bytes = [
             overhead.capacity_bytes(self.pricing, self.layout, rank) * (1 - self.margin) - overheads[each].total_bytes
             for rank, each in enumerate(self.placements)
         ]
+        if self.layout.pp > 1:  # there the step's temporaries are resident
+            return rooms_bytes
+        counts = self.pricing.type_counts.items()
+        states = [(count, self.pricing.state(each, self.placements[0], self._sharding)) for each, count in counts]
+        return rooms_bytes if optimizer_step_bytes(self.pricing, states) <= rooms_bytes[0] else [0]
 
     @cached_property
     def host_rooms_bytes(self) -> list[float]:
