@@ -15,7 +15,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from planner import PlannerError
 from planner.runtime import hf_module
-from planner.runtime.trace.trace import UNUSED, trace_config
+from planner.runtime.trace.trace import trace_config
 
 LEAST_SHARE = 0.9
 LIMIT_S = 15
@@ -45,12 +45,14 @@ def outcome(family: str) -> tuple[str, float, str]:
     except (PlannerError, TooSlow) as error:
         cause = getattr(error, "message", f"over {GIVE_UP_S} s")
         return UNBUILT if "cannot build" in cause else "failed", time.process_time() - start, cause
+    except Exception as error:
+        return "failed", time.process_time() - start, f"a fault of the tracer: {error!r}"
     seconds = time.process_time() - start
     with torch.device("meta"):
         built = sum(each.numel() for each in hf_module.build(config_of(family)).parameters())
     if model.parameters != built:
         return "failed", seconds, f"{model.parameters:,} parameters, not {built:,}"
-    idle = sum(op.parameters for op in model.layers[0].body.ops if op.name == UNUSED) / built
+    idle = model.idle_parameters / built
     remarks = [f"{built:,} parameters in {model.blocks} blocks"]
     remarks += [f"{idle:.0%} never ran"] * (idle > 0.01) + ["at one length"] * model.fixed_seq_len
     return "exact", seconds, ", ".join(remarks)

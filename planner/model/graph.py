@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from planner.files import Source
 
+UNUSED = "unused"  # the operator that holds the parameters which a trace never reached
 MAX_LAYERS = 10_000
 
 OpKind = Literal[
@@ -238,6 +239,10 @@ class Model:
     @cached_property
     def traced(self) -> bool:
         return self.layers[0].body.ops[0].saved_bytes is not None
+
+    @cached_property
+    def idle_parameters(self) -> int:
+        return sum(op.parameters for op in self.layers[0].body.ops if op.name == UNUSED)
 
     @cached_property
     def tied(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from inspect import signature
 from typing import Any
 
@@ -98,7 +99,8 @@ def example_inputs(
         if "labels" in takes and any(task in name for task in ("LM", "Generation")):
             inputs["labels"] = tokens.clone()
     if images and "pixel_values" in takes:
-        inputs |= _image_inputs(settings, takes, inputs.get("input_ids"), batch, dtype)
+        with suppress(TypeError, ValueError, AttributeError):  # a tower whose sizes are not spelt as usual gets none
+            inputs |= _image_inputs(settings, takes, inputs.get("input_ids"), batch, dtype)
     if "input_features" in takes and "input_ids" not in takes:
         frames = 2 * getattr(settings, "max_source_positions", 1500)
         inputs["input_features"] = torch.randn(batch, getattr(settings, "num_mel_bins", 80), frames, dtype=dtype)
@@ -126,8 +128,9 @@ def _image_inputs(
         settings.get_text_config(), "num_image_tokens"
     )
     if "image_grid_thw" in takes:  # patches arrive flattened, as in Qwen-VL
-        side = 16 * vision.spatial_merge_size
-        patch = vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
+        side = 16 * (_first(vision, "spatial_merge_size") or 1)
+        frames = _first(vision, "temporal_patch_size") or 1
+        patch = (_first(vision, "in_channels", "num_channels") or 3) * frames * (_first(vision, "patch_size") or 1) ** 2
         inputs = {"pixel_values": torch.randn(batch * side**2, patch, dtype=dtype)}
         inputs["image_grid_thw"], count = torch.tensor([[1, side, side]] * batch), 16**2
     if not count or count >= tokens.shape[1] or ("image_sizes" in takes and hasattr(settings, "image_grid_pinpoints")):

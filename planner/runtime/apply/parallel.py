@@ -192,7 +192,7 @@ class Parallel:
 
     def _replicated(self, model: nn.Module) -> nn.Module:
         graph = self._recipe.graph
-        idle = bool(graph.media) or any(op.name == "unused" for op in graph.layers[0].body.ops)
+        idle = bool(graph.media or graph.idle_parameters)
         replicated = DistributedDataParallel(
             model,
             process_group=self.mesh.get_group("copies"),

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_flatten
 
 # The first of a kind may differ from the rest in what it saves, as when all of them read one encoder's output.
 TRACED_OF_A_KIND = 2
-_PLACES = ("layer_idx", "layer_id", "layer_index", "layer_number", "layer_num", "index", "idx")
+_PLACES = ("layer_id", "layer_number", "layer_num", "index", "idx")  # how the name of a block's place ends
 
 
 def kinds_of_blocks(model: nn.Module) -> dict[nn.Module, Hashable]:
@@ -58,7 +58,9 @@ def _settings(block: nn.Module) -> Hashable:
             path,
             type(module),
             tuple((name, each.shape) for name, each in module.named_parameters(recurse=False)),
-            tuple((name, _plain(value)) for name, value in vars(module).items() if name not in _PLACES),
+            tuple(
+                (name, type(value) if name.endswith(_PLACES) else _plain(value)) for name, value in vars(module).items()
+            ),
         )
         for path, module in block.named_modules()
     )

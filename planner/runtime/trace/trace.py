@@ -19,7 +19,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from planner.errors import PlannerError
 from planner.files import source_of
 from planner.model.config import essential
-from planner.model.graph import MAX_LAYERS, Body, Extent, Layer, Model, Op
+from planner.model.graph import MAX_LAYERS, UNUSED, Body, Extent, Layer, Model, Op
 from planner.runtime import hf_module, require
 from planner.runtime.trace.fake_tensors import fake_mode, faking, gpu_kernels, known_value
 from planner.runtime.trace.find_blocks import crossing_bytes, find_blocks, is_chain
@@ -31,7 +31,6 @@ from planner.runtime.trace.to_ops import op_of, savers
 from planner.runtime.trace.tp_regions import mark_splits
 from planner.runtime.user_module import FactoryFile, Inputs, Subject, at_length, batch_of, seq_len_of
 
-UNUSED = "unused"  # the operator that holds the parameters which the example inputs never reach
 _CHECKPOINT_OPTIONS = ("use_reentrant", "context_fn", "determinism_check", "debug", "early_stop", "preserve_rng_state")
 
 
@@ -52,7 +51,14 @@ def trace_config(config: Mapping[str, Any], name: str, seq_len: int | None = Non
     with _as_on_a_gpu(), faking(fake_mode()):
         with patch.object(transformers.PreTrainedModel, "initialize_weights"):  # a trace reads no weight
             module = hf_module.build(config, torch.bfloat16)
-        trace = _trace((module, hf_module.example_inputs(module, 1, seq_len)), name, batch=1, skip_repeats=True)
+        inputs = hf_module.example_inputs(module, 1, seq_len)
+        try:
+            trace = _trace((module, inputs), name, batch=1, skip_repeats=True)
+        except PlannerError:  # each tower takes its images in a form of its own, and the warnings name an idle one
+            if not {"pixel_values", "input_ids"} <= inputs.keys():
+                raise
+            inputs = hf_module.example_inputs(module, 1, seq_len, images=False)
+            trace = _trace((module, inputs), name, batch=1, skip_repeats=True)
     kept = essential(config) | {"architectures": [type(module).__name__]}
     return replace(trace, model=replace(trace.model, config=kept))
 
@@ -151,12 +157,12 @@ def _traced(subject: Subject, name: str, batch: int, record: Callable[[nn.Module
     if seq_len:
         is_fixed, step = True, max(seq_len // 4, 1)
         for other in filter(None, (seq_len - step, seq_len + step)):
-            with suppress(PlannerError, NotLinear):
+            with suppress(PlannerError):
                 again = record(module, at_length(inputs, other))
-                layers = for_any_length(
-                    layers, _layers(again, find_blocks(again), batch, tried, frozen), (seq_len, other)
-                )
-                is_fixed, limit = False, _position_limit(again, other)
+                with suppress(NotLinear):
+                    others = _layers(again, find_blocks(again), batch, tried, frozen)
+                    layers = for_any_length(layers, others, (seq_len, other))
+                    is_fixed, limit = False, _position_limit(again, other)
                 break
     distinct: dict[Body, Body] = {}
     layers = [replace(layer, body=distinct.setdefault(layer.body, layer.body)) for layer in layers]
@@ -236,8 +242,8 @@ def _position_limit(recording: Recording, seq_len: int) -> int | None:
 
 
 def _warnings(model: Model, recording: Recording) -> Iterator[str]:
-    if unused := sum(op.parameters for op in model.layers[0].body.ops if op.name == UNUSED):
-        yield f"{unused:,} parameters never ran on the example inputs. They take memory, but no time."
+    if model.idle_parameters:
+        yield f"{model.idle_parameters:,} parameters never ran on the example inputs. They take memory, but no time."
     if frozen := sum(op.parameters for layer in model.layers for op in layer.body.ops if op.is_frozen):
         yield f"{frozen:,} parameters are planned as frozen, since the code turns their requires_grad off."
     if opaque := sorted({event.name for event in recording.events if "rnn" in event.name or "lstm" in event.name}):

@@ -130,6 +130,8 @@ def _notes(step: Step) -> Iterator[str]:
     job = step.pricing.job
     if traced := traced_note(step.pricing.model):
         yield traced
+    if idle := step.pricing.model.idle_parameters:
+        yield f"{idle:,} parameters never ran in the trace, as a tower's without its inputs. They are given no time."
     if step.layout.ep > 1:
         yield f"The busiest expert rank is taken to get {job.router_imbalance:g}× the mean load (job.router_imbalance)."
     if step.host_fill > 1:
