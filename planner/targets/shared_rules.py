@@ -74,12 +74,12 @@ def tp_divides_the_scans(case: Case) -> str | None:
 
 @reads("cp")
 def cp_needs_attention_alone(case: Case) -> str | None:
-    """Under transformers' code only the call of the attention kernel is split."""
+    """For a trainer under which only the call of the attention kernel is split."""
     model = case.model
     if case.layout.cp == 1:
         return None
     if model.scans or any(op.sparsity or op.kind == "causal_conv" for body in model.bodies for op in body.ops):
-        return f"This trainer's context parallelism cannot split {model.name}'s recurrent or sparse layers. Use cp=1."
+        return f"This trainer is exported without cp for {model.name}'s recurrent or sparse layers. Use cp=1."
     if case.job.images or case.job.audio_seconds:
         return "This trainer's context parallelism would cut through the tokens of images and sound. Use cp=1."
     return None

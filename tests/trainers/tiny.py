@@ -20,7 +20,7 @@ MISTRAL_YARN = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "original_max_posit
 MISTRAL_YARN |= {"llama_4_scaling_beta": 0.1, "rope_theta": 5000.0}
 DELTA_NET = QWEN3 | {
     "num_hidden_layers": 4, "linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 16,
-    "linear_value_head_dim": 8, "linear_conv_kernel_dim": 3, "full_attention_interval": 2,
+    "linear_value_head_dim": 8, "full_attention_interval": 2,
 }  # fmt: skip
 INDEXER = {"index_n_heads": 2, "index_head_dim": 16, "index_topk": 32}
 MAMBA = {"mamba_num_heads": 8, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 32}
@@ -47,7 +47,7 @@ FAMILIES = {
     "glm4-moe-lite": LATENT | {"model_type": "glm4_moe_lite", "rope_scaling": None},
     "smollm3": BASE | {"model_type": "smollm3", "no_rope_layers": [0, 1], "pad_token_id": 0},
     "nemotron": BASE | {"model_type": "nemotron", "norm_eps": 1e-3},
-    "ministral3": QWEN3 | {"model_type": "ministral3", "rope_parameters": MISTRAL_YARN},
+    "ministral3": BASE | {"head_dim": 16} | {"model_type": "ministral3", "rope_parameters": MISTRAL_YARN},
     "mistral4": LATENT | {"model_type": "mistral4", "rope_scaling": MISTRAL_YARN | {"partial_rotary_factor": 1 / 3}},
     "llama4-maverick": LLAMA4 | {"use_qk_norm": False},
     "llama4-scout": LLAMA4,

@@ -6,6 +6,7 @@ FlexAttention has no backward pass on a CPU, so plain attention under the same m
 import json
 import os
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -14,7 +15,7 @@ import torch
 from checking import reference_model, same
 from safetensors.torch import load_file
 from stepping import ADAMW, become_rank, check_traffic, free_port, in_processes, save_traffic
-from titan_release import FlexAttention, load_config, logits_of, optimizers_of, steps_of
+from titan_release import IS_0_3, FlexAttention, build_model, load_config, logits_of, optimizers_of, steps_of
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.nn.attention.flex_attention import create_mask
 from traffic import Traffic
@@ -30,6 +31,15 @@ def plain_attention(q, k, v, *, block_mask, scale, **_):
     return (scores.softmax(-1) @ v.float()).to(q.dtype), SimpleNamespace(lse=scores.logsumexp(-1))
 
 
+def delta_rule(_, queries, keys, values, decay, step, **__):
+    """Stands in for a kernel that only a GPU runs."""
+    from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
+
+    queries, keys = (each.repeat_interleave(values.shape[1] // keys.shape[1], dim=1) for each in (queries, keys))
+    batched = (each[None] for each in (queries, keys, values, decay, step))
+    return torch_chunk_gated_delta_rule(*batched, use_qk_l2norm_in_kernel=True)[0][0]
+
+
 def check_logits(case):
     """They agree with transformers' on the same weights, unless the export says that the model differs."""
     reference = reference_model(case)
@@ -37,7 +47,16 @@ def check_logits(case):
     tokens = torch.randint(reference.config.vocab_size, (1, case.job.seq_len))
     config = load_config(case)
     weights = load_file(case.folder / "model" / "model.safetensors")
+    if "cannot read that family's checkpoints" in (case.folder / "planned.py").read_text():
+        same(sum(each.numel() for each in build_model(config).parameters()), reference.num_parameters(), "parameters")
+        return
+    # Under the names that the released checkpoints have.
+    if case.model["model_type"] == "qwen3_5_moe_text":
+        weights = reference.state_dict()
+    elif case.model["model_type"] == "deepseek_v4":
+        weights = {name.removeprefix("model."): each for name, each in weights.items()}
     with (
+        nullcontext() if IS_0_3 else mock.patch("torchtitan.models.common.attention.gdn.GDNKernel.forward", delta_rule),
         torch.no_grad(),
         mock.patch.object(FlexAttention, "_compiled_flex_attn", plain_attention),
         mock.patch.object(torch.Tensor, "bfloat16", lambda tensor: tensor),  # the experts' cast

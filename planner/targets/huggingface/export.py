@@ -10,6 +10,7 @@ from planner.model.architecture import architecture_of
 from planner.plan.lossy import POWERSGD_RANK, POWERSGD_WARMUP_STEPS
 from planner.targets.launch import parts
 from planner.targets.launch.parts import Requirement, UserSetting, attention_kernel, render
+from planner.targets.shared_rules import model_type
 from planner.targets.target import Case
 
 ARGUMENTS_FILE, PEFT_FILE = "training_arguments.json", "peft_config.json"
@@ -19,12 +20,16 @@ HEADS = {
     "lm": ("AutoModelForCausalLM", "CAUSAL_LM"),
     "masked": ("AutoModelForMaskedLM", None),
     "seq2seq": ("AutoModelForSeq2SeqLM", "SEQ_2_SEQ_LM"),
+    "speech": ("AutoModelForSpeechSeq2Seq", None),
+    "multimodal": ("AutoModelForImageTextToText", "CAUSAL_LM"),
     "pretraining": ("AutoModelForPreTraining", None),
     "sequence": ("AutoModelForSequenceClassification", "SEQ_CLS"),
     "token": ("AutoModelForTokenClassification", "TOKEN_CLS"),
     "span": ("AutoModelForQuestionAnswering", "QUESTION_ANS"),
     "image": ("AutoModelForImageClassification", None),
 }
+# Families that AutoModelForCausalLM does not know.
+OWN_CLASSES = {"kimi_k2": "DeepseekV3ForCausalLM", "mistral4": "Mistral4ForCausalLM"}
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
@@ -63,7 +68,15 @@ def training_arguments(case: Case) -> dict[str, Any]:
 
 
 def _head(case: Case) -> tuple[str, str | None]:
+    """The class that was planned, and PEFT's task."""
     shape = architecture_of(case.model)
+    traced = ((case.model.config or {}).get("architectures") or [""])[0] if case.model.traced else ""
+    if isinstance(traced, str) and traced.isascii() and traced.isidentifier():
+        return traced, "CAUSAL_LM" if traced.endswith(("ForCausalLM", "LMHeadModel")) else None
+    if shape and shape.head == "lm" and case.model.media:
+        return HEADS["speech" if shape.speech else "multimodal"]
+    if shape and shape.head == "lm" and (own := OWN_CLASSES.get(model_type(case.model))):
+        return own, "CAUSAL_LM"
     if shape is None:
         return HEADS["image" if case.job.seq_len is None else "lm"]
     head = (

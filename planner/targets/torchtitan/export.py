@@ -15,9 +15,10 @@ from planner.targets.launch import parts
 from planner.targets.launch.parts import Export, Requirement, UserSetting, render
 from planner.targets.moe_routing import group_differences, routing_of
 from planner.targets.rope import RopeScaling, left_out, rope_scaling_of
+from planner.targets.shared_rules import decoder_keys, decoder_type
 from planner.targets.target import Case
 from planner.targets.torchtitan.releases import release_of
-from planner.targets.torchtitan.rules import LOSS_CHUNKS, PACKAGES
+from planner.targets.torchtitan.rules import LOSS_CHUNKS, attention_interval, package_of
 
 SCHEDULES = {
     "gpipe": "GPipe",
@@ -43,12 +44,15 @@ def export(case: Case, assignment: Assignment) -> Export:
     shape, layout, job = architecture_of(case.model), case.layout, case.job
     assert shape and job.global_batch, "the target's rules admit only transformers with a config"
     release = release_of(job)
-    scaling = _exported_scaling(case, shape)
+    scaling = _exported_scaling(case)
     recipe = render(
         release.template,
         version=release.version,
-        package=PACKAGES[shape.family],
-        can_load=release.loads_gpt_oss or shape.family != "gpt_oss",
+        package=package_of(case.model),
+        cannot_load=_cannot_load(case),
+        graph=case.model,
+        keys=decoder_keys(case.model),
+        attention_interval=attention_interval(shape),
         shape=shape,
         job=job,
         layout=layout,
@@ -78,6 +82,19 @@ def export(case: Case, assignment: Assignment) -> Export:
     )
 
 
+def _cannot_load(case: Case) -> str:
+    """Why the recipe cannot start from Hugging Face weights; empty if it can."""
+    release = release_of(case.job)
+    package = package_of(case.model)
+    if package == "gpt_oss" and not release.loads_gpt_oss:
+        return f"torchtitan {release.version} drops the experts' weights when it loads gpt-oss. Use a later release."
+    if (family := decoder_type(case.model)) in ("qwen3_next", "mistral4"):
+        return f"torchtitan builds {family} with its {package} code, which cannot read that family's checkpoints."
+    if case.model.media and package != "qwen3_5":
+        return "torchtitan loads this decoder only from a checkpoint without towers. Save it apart, and plan that."
+    return ""
+
+
 def _attention_backend(case: Case, shape: Architecture) -> str:
     """Only FlexAttention has context parallelism, fp32, and values narrower than the keys.
 
@@ -87,10 +104,11 @@ def _attention_backend(case: Case, shape: Architecture) -> str:
     return "flex" if case.layout.cp > 1 or shape.latent or case.job.precision == "fp32" or replaces_flash2 else "varlen"
 
 
-def _exported_scaling(case: Case, shape: Architecture) -> RopeScaling | None:
+def _exported_scaling(case: Case) -> RopeScaling | None:
     """The model's rope scaling, if its package has that kind."""
     scaling = rope_scaling_of(case.model)
-    kinds = ("yarn", "llama3") if PACKAGES[shape.family] in ("llama3", "deepseek_v3") else ("yarn",)
+    both = ("yarn", "llama3")
+    kinds = {"llama3": both, "deepseek_v3": both, "qwen3_5": ()}.get(package_of(case.model), ("yarn",))
     return scaling if scaling and scaling.kind in kinds else None
 
 
@@ -119,7 +137,11 @@ def _rope(shape: Architecture, scaling: RopeScaling | None) -> dict[str, Any]:
 def _requirements(case: Case, shape: Architecture) -> Iterator[Requirement]:
     release = release_of(case.job)
     yield Requirement("torch", "torch", release.least_pipeline_torch if case.layout.pp > 1 else release.least_torch)
-    if _attention_backend(case, shape) == "varlen" and case.cluster.device.architecture in FLASH_ATTENTION:
+    if (
+        _attention_backend(case, shape) == "varlen"
+        and not shape.compressed
+        and case.cluster.device.architecture in FLASH_ATTENTION
+    ):
         yield FLASH_ATTENTION[case.cluster.device.architecture]
     if case.job.precision == "fp8":
         yield Requirement("torchao", "torchao")
@@ -129,8 +151,10 @@ def _requirements(case: Case, shape: Architecture) -> Iterator[Requirement]:
 
 def _differences(case: Case, shape: Architecture) -> Iterator[str]:
     """Where the model that torchtitan builds computes something else than the config's, at the same cost."""
-    scaling = _exported_scaling(case, shape)
-    if scaling and scaling.kind == "yarn":
+    scaling = _exported_scaling(case)
+    if scaling and scaling.scales_late_queries and (case.job.seq_len or 0) > scaling.original_positions:
+        yield f"Queries past {scaling.original_positions:,} tokens are not scaled by their position."
+    if scaling and scaling.kind == "yarn" and not shape.compressed:
         factor = scaling.yarn_gain() if shape.family == "gpt_oss" else 1
         if not isclose(factor, scaling.attention_factor):
             yield f"Its yarn multiplies queries and keys by {factor:.4g}, and not by {scaling.attention_factor:.4g}."
@@ -139,13 +163,19 @@ def _differences(case: Case, shape: Architecture) -> Iterator[str]:
     if not shape.experts:
         return
     yield from group_differences(routing_of(case.model), summed=2)
-    if not release_of(case.job).has_balance_loss:
+    if shape.compressed and (limit := routing_of(case.model).swiglu_limit):
+        yield f"Its experts' activations are not clamped at {limit:g}."
+    if shape.compressed or not release_of(case.job).has_balance_loss:
         yield "Its experts are balanced by a selection bias alone, without the config's auxiliary loss."
 
 
 def _notes(case: Case) -> Iterator[str]:
     job = case.job
-    if job.adapter == "none":
+    if case.model.media:
+        yield "It builds the decoder alone. The plan still counts the idle towers' weights."
+    if reason := _cannot_load(case):
+        yield reason
+    elif job.adapter == "none":
         yield "It starts from random weights, unless OUTPUT_DIR holds a checkpoint or you set LOAD_WEIGHTS=yes."
     if job.compile and not (release := release_of(job)).compiles_blocks:
         yield f"torchtitan {release.version} compiles rope, the activation and the loss, whatever job.compile says."

@@ -17,6 +17,7 @@ class TorchtitanRelease(Release):
     splits_experts_by_tp: bool  # if ep is 1
     has_balance_loss: bool  # otherwise every router is balanced by a selection bias
     loads_gpt_oss: bool  # otherwise it reads the experts' weights under names that its model lacks, and drops them
+    packages_lacked: tuple[str, ...] = ()  # of those that planner writes recipes for
     chunks_loss_evenly: bool  # and so needs a multiple of the chunks in tokens
 
 
@@ -44,6 +45,7 @@ RELEASES = (
         splits_experts_by_tp=True,
         has_balance_loss=False,
         loads_gpt_oss=False,
+        packages_lacked=("qwen3_5", "deepseek_v4"),
         chunks_loss_evenly=False,
     ),
 )

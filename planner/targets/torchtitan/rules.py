@@ -17,12 +17,42 @@ LOSS_CHUNKS = 8
 PACKAGES = {
     "llama": "llama3",
     "mistral": "llama3",
+    "ministral": "llama3",
+    "ministral3": "llama3",
     "qwen3": "qwen3",
     "qwen3_moe": "qwen3",
     "deepseek_v2": "deepseek_v3",
     "deepseek_v3": "deepseek_v3",
+    "glm4_moe_lite": "deepseek_v3",
+    "mistral4": "deepseek_v3",
+    "deepseek_v4": "deepseek_v4",
+    "qwen3_5_text": "qwen3_5",
+    "qwen3_5_moe_text": "qwen3_5",
+    "qwen3_next": "qwen3_5",
     "gpt_oss": "gpt_oss",
 }
+
+
+def package_of(model: Model) -> str:
+    """Empty if none builds the model's decoder."""
+    return PACKAGES.get(shared_rules.decoder_type(model), "")
+
+
+def attention_interval(shape: Architecture) -> int | None:
+    """Every how many blocks a hybrid has attention, if that is regular."""
+    attends = [not block.recurrent for block in shape.variants]
+    interval = [*attends, True].index(True) + 1
+    return interval if attends == [(index + 1) % interval == 0 for index in range(len(attends))] else None
+
+
+def _unbuildable_mixer(package: str, shape: Architecture) -> str | None:
+    kernels = {block.recurrent.conv_kernel for block in shape.variants if block.recurrent}
+    if package == "qwen3_5" and (kernels != {4} or not attention_interval(shape)):
+        return "attention at uneven intervals, or other convolution than one of 4 tokens"
+    rates = {block.compressed.rate for block in shape.variants if block.compressed}
+    if package == "deepseek_v4" and (shape.tied or rates - {0, 4, 128}):
+        return "tied embeddings, or compression rates other than 4 and 128"
+    return None
 
 
 def _unbuildable_variant(package: str, shape: Architecture) -> str | None:
@@ -37,27 +67,35 @@ def _unbuildable_variant(package: str, shape: Architecture) -> str | None:
         return "biases"
     if package == "llama3" and shape.heads * shape.head_dim != shape.hidden:
         return "head size other than the width over the heads"
-    if experts and package == "qwen3" and not all(experts.layers):
+    if experts and package in ("qwen3", "qwen3_5") and not all(experts.layers):
         return "dense blocks among its experts"
     if experts and package == "deepseek_v3" and (shape.tied or not experts.shared_ffn):
         return "variant with tied embeddings or without shared experts"
     if experts and list(experts.layers) != sorted(experts.layers):
         return "dense block after a block with experts"
-    return None
+    return _unbuildable_mixer(package, shape)
 
 
 def _has_the_architecture(model: Model, cluster: Cluster, job: Job) -> str | None:
-    package = PACKAGES.get(shared_rules.model_type(model))
+    package = package_of(model)
     shape = architecture_of(model)
-    if package is None or shape is None:
-        return f"torchtitan has Llama, Qwen3, DeepSeek and gpt-oss models, but no {model.name}. Use another target."
+    if not package or shape is None:
+        return f"torchtitan has no layers for {model.name}'s architecture. Use another target."
+    if package in (release := release_of(job)).packages_lacked:
+        return (
+            f"planner has no {package} recipe for torchtitan {release.version}. Use its release {RELEASES[0].version}."
+        )
+    if package == "deepseek_v4" and job.adapter != "none":
+        return "planner exports no adapters for torchtitan's deepseek_v4. Use accelerate or deepspeed."
     if variant := _unbuildable_variant(package, shape):
         return f"torchtitan's {package} has no {variant}, which {model.name} needs. Use another target."
     seq_len = job.seq_len or 0
-    if package != "gpt_oss" and any((each.window or seq_len) < seq_len for each in model.attentions):
+    if package not in ("gpt_oss", "deepseek_v4") and any(
+        (each.window or seq_len) < seq_len for each in model.attentions
+    ):
         return f"torchtitan's {package} has no sliding window, which {model.name} needs at this sequence length."
     if job.mtp_layers and package != "deepseek_v3":
-        return "torchtitan has multi-token prediction only for DeepSeek. Use job.mtp_layers=0."
+        return "planner exports torchtitan's multi-token prediction only for DeepSeek-V3. Use job.mtp_layers=0."
     if model.experts and (job.precision == "fp32" or not all(device.bf16 for device in cluster.device_kinds)):
         return "torchtitan's grouped expert matmuls need bf16. Use another target."
     return None
@@ -67,6 +105,17 @@ def _has_the_architecture(model: Model, cluster: Cluster, job: Job) -> str | Non
 def _tied_embeddings_exclude_pp(case: Case) -> str | None:
     if case.layout.pp > 1 and case.model.tied:
         return f"torchtitan cannot pipeline a model with tied embeddings, as {case.model.name} has. Use pp=1."
+    return None
+
+
+@reads("tp", "pp")
+def _compressed_attention_suits_the_mesh(case: Case) -> str | None:
+    shape = architecture_of(case.model)
+    if shape and shape.compressed and (case.layout.pp > 1 or shape.compressed.out_groups % case.layout.tp):
+        return (
+            f"torchtitan's deepseek_v4 has no pipeline, and deals its {shape.compressed.out_groups} groups of heads "
+            "out to the tp ranks. Use pp=1, and a tp that divides them."
+        )
     return None
 
 
@@ -152,9 +201,11 @@ TORCHTITAN = Target(
     },
     per_layer="none",
     uneven_stages=True,
+    builds_towers=False,
     empty_end_stages=lambda layout: layout.cp == 1,  # its context parallelism fails on a chunk without attention
     job_rules=(
         _has_the_architecture,
+        shared_rules.takes_only_text("torchtitan"),
         shared_rules.job_takes("torchtitan", "precision", "bf16", "fp8", "fp32"),
         shared_rules.job_takes("torchtitan", "optimizer", "adamw"),
         shared_rules.job_takes("torchtitan", "adapter", "none", "lora"),
@@ -164,6 +215,9 @@ TORCHTITAN = Target(
     rules=(
         shared_rules.tp_divides_heads,
         shared_rules.tp_divides_kv_heads,
+        shared_rules.tp_divides_the_scans,
+        shared_rules.cp_needs_attention_alone,
+        _compressed_attention_suits_the_mesh,
         _tied_embeddings_exclude_pp,
         _mtp_stands_alone,
         _experts_are_split_one_way,
