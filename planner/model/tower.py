@@ -10,9 +10,6 @@ from planner.model.dimensions import Architecture
 from planner.model.graph import Body, Extent, Layer, Media, Op
 from planner.model.parts import over
 
-# Finds, among transformers' names of parameters, those of a tower but not of its projector.
-TOWER_PARAMETERS = r"\b(visual\.(?!merger|deepstack)|vision_model\.(?!vision_adapter)|(\w+_tower|encoder)\.)"
-
 
 @dataclass(frozen=True, kw_only=True)
 class Tower:

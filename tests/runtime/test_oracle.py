@@ -2,12 +2,15 @@
 
 import json
 import random
+import re
 
 import pytest
 import torch
 
 from planner.model.config import FAMILIES, model_from_config
 from planner.model.load import builtin_models, load_model
+from planner.plan.job import Job
+from planner.plan.towers import frozen_towers
 from planner.runtime import hf_module
 from planner.workflows.inputs.profile import figures_of, profile
 
@@ -99,6 +102,24 @@ def test_a_config_reads_alike_once_transformers_has_saved_it(family):
     saved = json.loads(module.config.to_json_string(use_diff=False))
     if family not in ("t5", "mt5"):  # whose saved config is tied, whatever it was
         assert model_from_config(saved, family, family).parameters == count(module)
+
+
+@pytest.mark.parametrize("family", [*WRAPPERS, "whisper"])
+def test_an_export_freezes_the_towers_that_the_plan_does(family):
+    config = shallow(family) | ({"audio_config": {}} if family == "gemma4" else {})
+    if family == "gemma3":  # as released
+        config["vision_config"] = config["vision_config"] | {"vision_use_head": False}
+    model, module = model_from_config(config, family, family), built(config)
+    towers = [layer.body for layer in model.layers if layer.body.media]
+
+    def frozen(job):
+        return sum(
+            each.numel() for name, each in module.named_parameters() if re.search(frozen_towers(model, job), name)
+        )
+
+    assert frozen(Job(images=0, audio_seconds=0)) == sum(body.parameters for body in towers)
+    kept = sum(body.parameters for body in towers if not body.media.projects)
+    assert frozen(Job(images=1, audio_seconds=1, freeze_tower=True)) == pytest.approx(kept, rel=0.01)
 
 
 def test_gemma_4s_small_models_share_keys_and_hear():

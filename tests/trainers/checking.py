@@ -84,6 +84,8 @@ def reference_model(case):
     for name, weight in model.state_dict().items():
         if weight.is_floating_point():
             weight.normal_(1 if "norm" in name else 0, 0.1)
+        else:  # a table of each token's experts
+            weight.copy_(torch.arange(weight.numel()).view_as(weight) % config.n_routed_experts)
     return model
 
 

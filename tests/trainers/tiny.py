@@ -64,7 +64,7 @@ FAMILIES = {
         "model_type": "deepseek_v4", "num_hidden_layers": 3, "num_key_value_heads": 1, "compress_ratios": [0, 4, 128],
         "qk_rope_head_dim": 8, "q_lora_rank": 24, "o_groups": 2, "o_lora_rank": 16, "sliding_window": 16, "hc_mult": 2,
         "n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "num_hash_layers": 1,
-        "rope_scaling": YARN,
+        "intermediate_size": 32, "rope_scaling": YARN,
     },
     "gpt-oss": BASE | {
         "model_type": "gpt_oss", "num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64,

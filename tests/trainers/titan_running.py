@@ -54,7 +54,11 @@ def check_logits(case):
     if case.model["model_type"] == "qwen3_5_moe_text":
         weights = reference.state_dict()
     elif case.model["model_type"] == "deepseek_v4":
-        weights = {name.removeprefix("model."): each for name, each in weights.items()}
+        renamed = {"embed_tokens.weight": "embed.weight"}
+        weights = {
+            name.removeprefix("model.").replace(".attn.norm.", ".attn.kv_norm."): each for name, each in weights.items()
+        }
+        weights = {renamed.get(name, name): each for name, each in weights.items()}
     with (
         nullcontext() if IS_0_3 else mock.patch("torchtitan.models.common.attention.gdn.GDNKernel.forward", delta_rule),
         torch.no_grad(),
@@ -62,7 +66,8 @@ def check_logits(case):
         mock.patch.object(torch.Tensor, "bfloat16", lambda tensor: tensor),  # the experts' cast
     ):
         error = (logits_of(config, weights, tokens) - reference(tokens).logits).abs().max().item()
-    declared = [each for each in case.differences if "balanced" not in each]  # that one changes only the loss
+    # The first changes only the loss, and these weights are too small to reach the second.
+    declared = [each for each in case.differences if "balanced" not in each and "clamped" not in each]
     print(f"  {case.folder.name}: logits differ by {error:.1e} {' '.join(declared)}", flush=True)
     same(error > LOGIT_TOLERANCE, bool(declared), "whether the logits differ")
 

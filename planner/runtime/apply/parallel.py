@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ from planner.plan.document import Plan
 from planner.plan.job import Job
 from planner.plan.layout import Assignment
 from planner.plan.store import assignment_of, load_plan
+from planner.plan.towers import frozen_towers
 from planner.runtime.apply import block as strategies
 from planner.runtime.apply import ddp
 from planner.runtime.apply.context_parallel import ring_attention
@@ -155,6 +157,9 @@ class Parallel:
         }
         inside, seed = {each for block in blocks for each in block.modules()}, torch.initial_seed() % 2**32
         materialise((each for each in model.named_modules() if each[1] not in inside), self.device, initialise, seed)
+        if towers := frozen_towers(graph, self._recipe.job):
+            for name, parameter in model.named_parameters():
+                parameter.requires_grad_(parameter.requires_grad and not re.search(towers, name))
         first, last = end_parameters(model, graph, blocks)
         for parameter in first if self._recipe.job.frozen_layers else ():
             parameter.requires_grad_(any(parameter is each for each in last) and parameter.requires_grad)

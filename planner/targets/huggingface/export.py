@@ -8,6 +8,7 @@ from typing import Any
 from planner.files import to_json
 from planner.model.architecture import architecture_of
 from planner.plan.lossy import POWERSGD_RANK, POWERSGD_WARMUP_STEPS
+from planner.plan.towers import frozen_towers
 from planner.targets.launch import parts
 from planner.targets.launch.parts import Requirement, UserSetting, attention_kernel, render
 from planner.targets.shared_rules import model_type
@@ -113,6 +114,7 @@ def files(case: Case, software: str, arguments: dict[str, Any], **values: object
         attention=attention_implementation(case, software),
         compute_dtype=DTYPES[job.precision or "bf16"],
         last_frozen=blocks[min(job.frozen_layers, len(blocks)) - 1] if job.frozen_layers else None,
+        frozen_towers=frozen_towers(case.model, job),
         **values,
     )
     written = {ARGUMENTS_FILE: to_json(arguments), "planned.py": code}
@@ -152,5 +154,7 @@ def notes(case: Case) -> Iterator[str]:
         yield "PEFT's all-linear leaves fused experts without adapters; name them in target_parameters to adapt them."
     if case.model.experts and not (case.model.config or {}).get("output_router_logits"):
         yield "Nothing balances the experts: transformers adds their auxiliary loss only under output_router_logits."
+    if job.images:
+        yield f"The plan is for samples with job.images={job.images} of {job.image_size} pixels on a side."
     if job.mean_document_len:
         yield "The plan prices attention within documents: pack your batches with DataCollatorWithFlattening."
