@@ -60,8 +60,8 @@ def neighbours(model, target, assignment):
         yield f"virtual_stages={count}", changed(virtual_stages=count, split="")
 
     blocks = [index for index, layer in enumerate(model.layers) if layer.role == "block"]
-    options = list(product(("none", "selective", "full"), {False, layout.zero == 3}))
-    for index, option in product(blocks if target.per_layer == "free" else (), options):
+    options = list(product(target.values("recompute"), {False, layout.zero == 3}))
+    for index, option in product(blocks if target.recomputes_any_blocks else (), options):
         strategies = (*assignment.strategies[:index], Strategy(*option), *assignment.strategies[index + 1 :])
         yield (
             f"layer {index} as {option}",

@@ -106,11 +106,16 @@ def _strategies_vary(target: Target, layout: Layout, chunks: list[list[Strategy]
             "Use the pytorch target."
         )
     recomputed = layout.recompute_layers if target.per_layer == "leading" else 0
+    if target.recomputes_any_blocks and layout.recompute == "mixed":
+        if lacked := {strategy.recompute for strategy in blocks} - set(target.values("recompute")):
+            yield f"{target.name} has no {either(sorted(lacked))} recomputation, which some of the plan's blocks take."
+        chunks = []
     for chunk in chunks:
         stated = ["full" if place < recomputed else "none" for place in range(len(chunk))]
         if [strategy.recompute for strategy in chunk] != (stated if recomputed else [layout.recompute] * len(chunk)):
             scope = "all blocks alike" + (", or the first N of every chunk" if target.per_layer == "leading" else "")
-            yield f"{target.name} recomputes {scope}, but the plan's blocks differ from that. Use the pytorch target."
+            remedy = "recompute=mixed" if target.recomputes_any_blocks else "the pytorch target"
+            yield f"{target.name} recomputes {scope}, but the plan's blocks differ from that. Use {remedy}."
             break
     if [strategy.offload for strategy in blocks] != [place < layout.offload_layers for place in range(len(blocks))]:
         yield f"{target.name} offloads the activations of the first N blocks, never of all. Set offload_layers to N."

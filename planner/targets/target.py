@@ -78,14 +78,19 @@ class Target:
     # Values of the layout's named and on-off keys, the trainer's usual one first. A key that is left out keeps
     # Layout's default. Degrees and sizes are bounded by the rules instead.
     offers: Mapping[str, tuple[Choice, ...]]
-    # How finely strategies may vary: not at all, by `recompute_layers` and `offload_layers`, or freely.
-    per_layer: Literal["none", "leading", "free"]
+    # How finely strategies may vary: not at all, by `recompute_layers` and `offload_layers`, in each block's
+    # recomputation, or in its resharding too.
+    per_layer: Literal["none", "leading", "recompute", "free"]
     uneven_stages: bool
     empty_end_stages: Callable[[Layout], bool]  # whether the embedding or the head may have a chunk to itself
     job_rules: tuple[JobRule, ...]  # whatever the layout
     rules: tuple[Rule, ...]  # the most basic first
     accepts: Mapping[str, tuple[Choice, ...]] = field(default_factory=dict)  # legal too, but never faster or smaller
     builds_towers: bool = True  # false if it builds only the decoder of a multimodal model
+
+    @property
+    def recomputes_any_blocks(self) -> bool:
+        return self.per_layer in ("recompute", "free")
 
     def release(self, job: Job) -> Release:
         return release_for(self.releases, job)

@@ -41,7 +41,12 @@ def _clusters() -> Iterator[Row]:
 
 
 def _targets() -> Iterator[Row]:
-    varies = {"none": "the same for all", "leading": "the first N blocks", "free": "per layer"}
+    varies = {
+        "none": "the same for all",
+        "leading": "the first N blocks",
+        "recompute": "per layer",
+        "free": "per layer",
+    }
     for target in TARGETS.values():
         yield {"name": target.name, "version": target.releases[0].version, "recomputation": varies[target.per_layer]}
 

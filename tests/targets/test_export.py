@@ -1,3 +1,4 @@
+import ast
 import csv
 import json
 import shlex
@@ -192,3 +193,17 @@ def test_fine_tuning_saves_memory_and_reaches_the_export(save, exported, target,
     assert expected in (exported() / file).read_text()
     whole = save(target, f"zero={tuned['layout']['zero']}")
     assert tuned["prediction"]["peak_memory_gib"] < whole["prediction"]["peak_memory_gib"]
+
+
+@pytest.mark.parametrize("target", ["accelerate", "deepspeed", "torchtitan"])
+def test_the_search_recomputes_only_some_blocks_and_the_export_names_them(cli, tmp_path, monkeypatch, target):
+    monkeypatch.chdir(tmp_path)
+    job = ("--cluster", "dgx-h100", "--seq-len", 16384, "--global-batch", 16, "--target", target)
+    plan = cli("recommend", "llama-3.1-8b", *job, "--fix", "dp=8,offload=none", "-o", "plan.json", "--json").json
+    chosen = [each["recompute"] for each in plan["stages"][0]["layers"] if each["role"] == "block"]
+    assert plan["layout"]["recompute"] == "mixed" and len(set(chosen)) > 1
+    assert cli("export", "plan.json", "-o", "run").status == 0
+    code = ast.parse((tmp_path / "run" / "planned.py").read_text())
+    named = next(each.value for each in code.body if ast.unparse(each).startswith("RECOMPUTED = "))
+    numbers = [int(str(each).removeprefix("model.layers.")) for each in ast.literal_eval(named)]
+    assert numbers == [block for block, kind in enumerate(chosen) if kind != "none"]

@@ -19,6 +19,7 @@ from types import SimpleNamespace
 
 from planner.cluster.hosts import with_hosts
 from planner.cluster.load import load_cluster
+from planner.cost.layer.layer_cost import layer_cost
 from planner.cost.pricing import Pricing
 from planner.cost.software import software_named
 from planner.cost.step import price
@@ -84,7 +85,7 @@ def draw_layout(rng, target, model):
     keys = {key: value for key, value in keys.items() if key not in idle + ["in_network"] * (dp * tp * cp <= 8)}
     if keys.get("schedule") in ("interleaved", "zero-bubble"):
         keys["virtual_stages"] = 2
-    if target.per_layer == "leading" and keys.get("recompute") == "full" and rng.random() < 0.5:
+    if target.per_layer != "none" and keys.get("recompute") == "full" and rng.random() < 0.5:
         keys |= {"recompute": "mixed", "recompute_layers": 1}
     if keys.get("offload") == "activations":
         keys["offload_layers"] = 3
@@ -154,10 +155,24 @@ def launch(folder, *arguments, script="launch.sh", **variables):
     return done
 
 
+def pricing_of(name, case):
+    return Pricing(case.model, case.cluster, case.job, software_named(TARGETS[name].software_for(case.job)))
+
+
+def priced_activations(name, case, assignment):
+    """Each block's recomputation, and the bytes that it holds for one micro-batch."""
+    pricing, layout = pricing_of(name, case), case.layout
+    placement = pricing.placements(layout)[0]
+    return [
+        (strategy.recompute, layer_cost(pricing, layer_type, placement, layout, strategy).held_bytes)
+        for layer_type, strategy in zip(pricing.layer_types, assignment.strategies, strict=True)
+        if layer_type.role == "block"
+    ]
+
+
 def priced_traffic(name, case, assignment):
     """The first stage's collectives in one step: the operation, its ranks, its calls and the bytes of each."""
-    software = software_named(TARGETS[name].software_for(case.job))
-    step = price(Pricing(case.model, case.cluster, case.job, software), assignment)
+    step = price(pricing_of(name, case), assignment)
     return [(call.op, call.group.ranks, call.times, call.size_bytes) for call in step.calls(step.stages[0])]
 
 
@@ -186,11 +201,18 @@ def prepare(name, case, assignment, folder, settings, **more):
 def tiny_case(name, release, config, job_keys, keys):
     model = model_from_config(config, "tiny", "tiny")
     shard_size = keys.get("dp", 1) * keys.get("cp", 1) if keys.get("zero") else 1
-    layout = Layout(**{"micro_batch": 2, "shard_size": shard_size} | keys)
+    keys = {"micro_batch": 2, "shard_size": shard_size} | keys
+    chosen = iter(keys.pop("blocks", ()))
+    layout = Layout(**keys)
     job = Job(**{"seq_len": 16, "global_batch": 8, "precision": "bf16", "trainer_version": release} | job_keys)
     case = Case(model, cluster_of("dgx-h100", layout.devices), job, layout)
     assert not objections(TARGETS[name], case), objections(TARGETS[name], case)
-    return case, implied_assignment(model, layout)
+    implied = implied_assignment(model, layout)
+    strategies = [
+        strategy._replace(recompute=next(chosen, strategy.recompute)) if layer.role == "block" else strategy
+        for layer, strategy in zip(model.layers, implied.strategies, strict=True)
+    ]
+    return case, replace(implied, strategies=tuple(strategies))
 
 
 def main(name, release, count, root):
@@ -204,7 +226,8 @@ def main(name, release, count, root):
         paths |= dict.fromkeys(("MODEL", "HF_ASSETS"), folder / "model")
         settings = {key: str(path) for key, path in paths.items()} | {"DATASET": "c4_test", "LOAD_WEIGHTS": "yes"}
         traffic = priced_traffic(name, case, assignment) if title in TINY.COUNTED[name] else None
-        prepare(name, case, assignment, folder, settings, traffic=traffic)
+        held = priced_activations(name, case, assignment) if title in TINY.WEIGHED[name] else None
+        prepare(name, case, assignment, folder, settings, traffic=traffic, held=held)
     for title, config in TINY.FAMILIES.items() if name in ("megatron", "torchtitan") else ():
         job_keys = {"seq_len": 256, "attention": "flash2" if name == "torchtitan" else None}
         job = Job(precision="bf16", trainer_version=release, **job_keys)

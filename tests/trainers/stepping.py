@@ -12,6 +12,8 @@ import torch
 import traffic
 import transformers
 from checking import same
+from saving import check_held, watch
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 TOLERANCE = {"fp32": 1e-4, "bf16": 0.04}  # of a loss near 5
 ADAMW = {"betas": (0.8, 0.97), "weight_decay": 0.05}  # as seeded.py fills in settings.sh
@@ -72,8 +74,20 @@ class SecondStep(transformers.TrainerCallback):
             self.counted.__exit__(None, None, None)
 
 
+def watch_blocks(case):
+    build = LlamaDecoderLayer.__init__
+
+    def build_watched(block, config, number):
+        build(block, config, number)
+        watch(case, number, block)
+
+    LlamaDecoderLayer.__init__ = build_watched
+
+
 def run_rank(case, rank, port):
     become_rank(case, rank, port)
+    if case.held and rank % case.layout.dp == 0:
+        watch_blocks(case)
     callbacks = [*transformers.trainer.DEFAULT_CALLBACKS, *([SecondStep] if case.traffic is not None else [])]
     with mock.patch.object(transformers.trainer, "DEFAULT_CALLBACKS", callbacks):
         script = runpy.run_path(case.arguments[0], run_name="__main__")
@@ -81,7 +95,6 @@ def run_rank(case, rank, port):
         module = script["engine"].module
         blocks = sum(type(layer).__name__ == "Block" for layer in module.forward_funcs)
         same(blocks, case.blocks[module.stage_id], "this rank's blocks")
-        same(module.activation_checkpoint_interval, int(case.layout.recompute == "full"), "recomputation")
         losses = script["losses"]
     else:
         trainer = script["trainer"]
@@ -94,6 +107,8 @@ def run_rank(case, rank, port):
         same({"lora_" in name for name in trained}, {case.job.adapter == "lora"}, "whether just adapters are trained")
         first = min(int(name.partition("layers.")[2].partition(".")[0]) for name in trained if "layers." in name)
         same(first, case.job.frozen_layers, "the first block that is trained")
+        embedded = trainer.model.get_input_embeddings()(torch.zeros(1, 1, dtype=torch.long)) if first else None
+        assert embedded is None or not embedded.requires_grad, "the frozen blocks have a backward pass"
         if case.layout.compression != "none":
             hook = trainer.model_wrapped._get_ddp_logging_data()["comm_hook"]
             same(hook, {"fp16": "fp16_compress_hook", "powersgd": "powerSGD_hook"}[case.layout.compression], "the hook")
@@ -138,3 +153,4 @@ def take_steps(case):
         for step in range(2 if whole else 1):
             assert abs(losses[step] - reference[step]) < TOLERANCE[case.job.precision], f"one process has {reference}"
     check_traffic(case)
+    check_held(case)

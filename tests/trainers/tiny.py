@@ -14,7 +14,7 @@ LATENT = BASE | {
     "num_key_value_heads": 4, "q_lora_rank": 24, "kv_lora_rank": 16, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8,
     "v_head_dim": 16, "n_routed_experts": 8, "n_shared_experts": 2, "num_experts_per_tok": 4, "n_group": 4,
     "topk_group": 2, "moe_intermediate_size": 32, "first_k_dense_replace": 1, "routed_scaling_factor": 1.5,
-    "rope_scaling": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7},
+    "rope_scaling": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}, "rms_norm_eps": 1e-6,
 }  # fmt: skip
 MISTRAL_YARN = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "original_max_position_embeddings": 256}
 MISTRAL_YARN |= {"llama_4_scaling_beta": 0.1, "rope_theta": 5000.0}
@@ -66,12 +66,15 @@ FAMILIES = {
         "n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "num_hash_layers": 1,
         "intermediate_size": 32, "rope_scaling": YARN,
     },
+    "deepseek-v3-epsilon": LATENT | {"model_type": "deepseek_v3", "rms_norm_eps": 1e-3},
     "gpt-oss": BASE | {
         "model_type": "gpt_oss", "num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64,
         "num_local_experts": 4, "num_experts_per_tok": 2, "max_position_embeddings": 131072,
     },
 }  # fmt: skip
-# Jobs that take real steps on CPU ranks: config, job keys, layout keys.
+CHOSEN = {"recompute": "mixed", "blocks": ("full", "none", "none", "full")}
+ALL_KINDS = {"recompute": "mixed", "blocks": ("selective", "none", "full", "none")}
+# Jobs that take real steps on CPU ranks: config, job keys, layout keys and perhaps each block's recomputation.
 STEPS = {
     "deepspeed": {
         "zero0": (TINY, {}, {"dp": 2, "overlap_grads": False}),
@@ -83,10 +86,12 @@ STEPS = {
         "zero3-frozen-sgd": (TINY, {"frozen_layers": 2, "optimizer": "sgd"}, {"dp": 2, "zero": 3}),
         "tp": (TINY, {}, {"dp": 2, "tp": 2, "zero": 1}),
         "tp-zero2": (TINY, {}, {"dp": 2, "tp": 2, "zero": 2}),
+        "zero2-chosen": (TINY, {}, {"dp": 2, "zero": 2} | CHOSEN),
+        "zero3-lora-chosen": (TINY, {"adapter": "lora"}, {"dp": 2, "zero": 3} | CHOSEN),
         "zero0-fp32": (TINY, {"precision": "fp32"}, {"dp": 2, "overlap_grads": False}),
         "cp": (TINY, {}, {"cp": 2, "cp_kind": "all-to-all", "zero": 2}),
         "ep": (TINY_EXPERTS, {}, {"dp": 2, "ep": 2, "zero": 2}),
-        "pp": (TINY, {}, {"dp": 2, "pp": 2, "zero": 1, "split": "3/1", "recompute": "full", "overlap_grads": False}),
+        "pp": (TINY, {}, {"dp": 2, "pp": 2, "zero": 1, "split": "3/1", "overlap_grads": False} | CHOSEN),
     },
     "torchtitan": {
         "zero0": (TINY, FLEX, {"dp": 2}),
@@ -94,20 +99,29 @@ STEPS = {
         "zero3": (TINY, FLEX, {"dp": 2, "zero": 3, "recompute": "full"}),
         "tp": (TINY, FLEX, {"tp": 2, "sequence_parallel": True}),
         "cp": (TINY, FLEX | {"seq_len": 256}, {"cp": 2, "zero": 3}),
-        "pp": (TINY, FLEX, {"pp": 2, "split": "3/1"}),
+        "pp": (TINY, FLEX, {"pp": 2, "split": "3/1"} | ALL_KINDS),
+        "tp-chosen": (TINY, FLEX, {"tp": 2, "sequence_parallel": True} | CHOSEN),
+        "zero3-chosen": (TINY, FLEX, {"dp": 2, "zero": 3} | ALL_KINDS),
     },
     "accelerate": {
         "ddp": (TINY, {}, {"dp": 2, "recompute": "full", "bucket_mib": 1}),
         "ddp-fp16-hook": (TINY, {}, {"dp": 2, "compression": "fp16"}),
         "ddp-powersgd": (TINY, {}, {"dp": 2, "compression": "powersgd"}),
         "ddp-lora": (TINY, {"adapter": "lora"}, {"dp": 2}),
-        "ddp-frozen-adafactor": (TINY, {"frozen_layers": 2, "optimizer": "adafactor"}, {"dp": 2}),
+        "ddp-frozen-adafactor": (TINY, {"frozen_layers": 2, "optimizer": "adafactor"}, {"dp": 2, "recompute": "full"}),
+        "ddp-chosen": (TINY, {}, {"dp": 2} | CHOSEN),
         "tp": (TINY, {}, {"tp": 2, "recompute": "full"}),
     },
 }
 # Those whose collectives are counted, and held against the plan's.
 COUNTED = {
     "deepspeed": ("zero0", "zero1", "zero2-muon", "zero3-plain"),
-    "torchtitan": ("zero0", "zero2", "zero3", "tp", "cp"),
+    "torchtitan": ("zero0", "zero2", "zero3", "tp", "cp", "tp-chosen", "zero3-chosen"),
     "accelerate": ("ddp", "ddp-fp16-hook", "ddp-lora"),
+}
+# Those in which each block's saved activations are measured.
+WEIGHED = {
+    "deepspeed": ("zero2-chosen", "pp"),
+    "torchtitan": ("zero3-chosen", "pp"),
+    "accelerate": ("ddp", "ddp-chosen"),
 }

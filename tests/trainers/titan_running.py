@@ -14,6 +14,7 @@ from unittest import mock
 import torch
 from checking import reference_model, same
 from safetensors.torch import load_file
+from saving import check_held, watch
 from stepping import ADAMW, become_rank, check_traffic, free_port, in_processes, save_traffic
 from titan_release import IS_0_3, FlexAttention, build_model, load_config, logits_of, optimizers_of, steps_of
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -123,7 +124,11 @@ def run_rank(case, rank, port):
     config = load_config(case)
     config.metrics.log_freq = 1
     trainer = config.build()
-    for module in (module for part in getattr(trainer, "engine", trainer).model_parts for module in part.modules()):
+    parts = getattr(trainer, "engine", trainer).model_parts
+    if case.held and rank % case.layout.dp == 0:
+        for number, block in (each for part in parts for each in part.layers.items()):
+            watch(case, number, block)
+    for module in (module for part in parts for module in part.modules()):
         if isinstance(module, torch.distributed.fsdp.FSDPModule):
             module.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum
     trainer.metrics_processor.log = log = mock.Mock()
@@ -156,3 +161,4 @@ def take_steps(case):
     print(f"  {case.folder.name}: losses {[round(loss, 3) for loss in losses]}, from {reference:.3f}", flush=True)
     assert abs(losses[0] - reference) < 0.03 and losses[2] < losses[0]
     check_traffic(case)
+    check_held(case, exact=("full",))  # uncompiled norms and the stand-in for attention save more than a GPU's kernels

@@ -41,7 +41,7 @@ def with_one_key_changed(space: Space, step: Step) -> Iterator[Assignment]:
 def with_one_strategy_changed(space: Space, step: Step) -> Iterator[Assignment]:
     """Where the trainer takes a strategy for each layer: every other one, for one of each set of like blocks."""
     assignment = step.assignment
-    if space.target.per_layer != "free" or {"recompute", "recompute_layers"} & space.fix.keys():
+    if not space.target.recomputes_any_blocks or {"recompute", "recompute_layers"} & space.fix.keys():
         return
     options = [Strategy(*each) for each in product(space.named("recompute"), reshards(space, vars(step.layout)))]
     last_of_its_kind = {
@@ -101,7 +101,7 @@ def _with_keys(space: Space, assignment: Assignment, keys: Keys) -> Assignment:
     """The assignment with these keys. Layers keep strategies of their own, unless a key that sets them changes."""
     layout = replace(assignment.layout, **keys)
     implied = implied_assignment(space.model, layout)
-    if space.target.per_layer != "free" or keys.keys() & {"recompute", "offload"}:
+    if not space.target.recomputes_any_blocks or keys.keys() & {"recompute", "offload"}:
         return implied
     if "zero" in keys:
         strategies = tuple(each._replace(reshard=layout.zero == 3) for each in assignment.strategies)

@@ -61,7 +61,7 @@ def schemes_of(space: Space, partial: PartialLayout, *, uniform: bool) -> Iterat
         return
     if 0 not in (choices(space.fix, "offload_layers") or [0]):
         return
-    if target.per_layer == "free" and not uniform and mixes and not counts and legal("mixed", 1):
+    if target.recomputes_any_blocks and not uniform and mixes and not counts and legal("mixed", 1):
         yield Scheme(tuple(Strategy(*each) for each in product(target.offers["recompute"], resharding)))  # type: ignore[arg-type]
         return
     for recompute in filter(legal, named):

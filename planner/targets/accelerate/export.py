@@ -39,7 +39,7 @@ def export(case: Case, assignment: Assignment) -> Export:
     return Export(
         files={
             CONFIG_FILE: header + to_yaml(config),
-            **huggingface.files(case, ACCELERATE.software, arguments, engine=engine, dtype=dtype),
+            **huggingface.files(case, assignment, ACCELERATE.software, arguments, engine=engine, dtype=dtype),
         },
         settings=huggingface.settings(case),
         environment={"CUDA_DEVICE_MAX_CONNECTIONS": None} | _environment(config),
@@ -67,13 +67,14 @@ def _config(case: Case) -> dict[str, Any]:
     if not sharded:
         return config
     has_blocks = bool(case.model.config and case.model.attentions)
+    wraps_all = layout.recompute == "full" and not huggingface.recomputes_in_code(case)
     config["fsdp_config"] = {
         "fsdp_version": 2,
         "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP" if has_blocks else "SIZE_BASED_WRAP",
         **({} if has_blocks else {"fsdp_min_num_params": SIZE_BASED_PARAMETERS}),
         "fsdp_reshard_after_forward": layout.zero == 3,
         # A model that is split as it loads is not wrapped again, so Trainer's own switch recomputes it.
-        "fsdp_activation_checkpointing": layout.recompute == "full" and layout.tp == 1,
+        "fsdp_activation_checkpointing": wraps_all and layout.tp == 1,
         "fsdp_offload_params": layout.offload == "parameters",
         "fsdp_cpu_ram_efficient_loading": has_blocks and layout.tp == 1 and case.job.adapter != "qlora",
         "fsdp_state_dict_type": "SHARDED_STATE_DICT",

@@ -66,6 +66,8 @@ def _someone_recomputes(case: Case) -> str | None:
     layout = case.layout
     if layout.recompute != "none" and not layout.zero and not huggingface.can_checkpoint_itself(case.model):
         return f"Without FSDP2, recomputation is left to the model, and {case.model.name} has no switch. Use zero=2."
+    if layout.recompute == "mixed" and not huggingface.can_checkpoint_itself(case.model):
+        return "planned.py finds the blocks to recompute only in a Hugging Face transformer. Use recompute=full."
     return None
 
 
@@ -82,7 +84,7 @@ ACCELERATE = Target(
         "in_network": ("none", "shards", "replicas"),
         "compression": ("none", "bf16", "fp16", "powersgd"),
     },
-    per_layer="none",
+    per_layer="recompute",
     uneven_stages=False,
     empty_end_stages=lambda layout: False,
     job_rules=(

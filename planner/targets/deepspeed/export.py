@@ -15,6 +15,7 @@ from planner.targets.launch.parts import (
     Export,
     Requirement,
     gradient_bytes,
+    recomputed_blocks,
     render,
 )
 from planner.targets.target import Case
@@ -34,7 +35,10 @@ def export(case: Case, assignment: Assignment) -> Export:
     files = {CONFIG_FILE: to_json(_config(case, assignment))}
     environment = {"CUDA_DEVICE_MAX_CONNECTIONS": None}
     if layout.pp > 1:
-        files["planned.py"] = render("deepspeed/pipeline.py.j2", layout=layout, job=job, blocks=case.model.blocks)
+        recomputed = list(recomputed_blocks(case, assignment))
+        files["planned.py"] = render(
+            "deepspeed/pipeline.py.j2", layout=layout, job=job, blocks=case.model.blocks, recomputed=recomputed
+        )
         notes = ["A DeepSpeed pipeline takes the model as a list of layers: pass yours to planned.engine()."]
         notes.append("It starts from random weights unless your layers load some, and your loop saves the checkpoints.")
         if layout.tp > 1:
@@ -52,7 +56,7 @@ def export(case: Case, assignment: Assignment) -> Export:
     if layout.cp > 1:
         notes.append("Under Ulysses, Trainer's second pass over a data set is empty: give it enough for TRAIN_STEPS.")
     return Export(
-        files | huggingface.files(case, DEEPSPEED.software, arguments, engine="deepspeed", dtype=dtype),
+        files | huggingface.files(case, assignment, DEEPSPEED.software, arguments, engine="deepspeed", dtype=dtype),
         settings=huggingface.settings(case),
         environment=environment,
         trainer=PACKAGE,
@@ -82,7 +86,7 @@ def _config(case: Case, assignment: Assignment) -> dict[str, Any]:
         config["pipeline"] = {
             "stages": layout.pp,
             "partition": SPLIT_PREFIX + "/".join(map(str, assignment.blocks)),
-            "activation_checkpoint_interval": int(layout.recompute == "full"),
+            "activation_checkpoint_interval": int(layout.recompute != "none"),
             "use_reentrant": False,
         }
     elif layout.tp > 1:

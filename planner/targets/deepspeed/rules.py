@@ -162,7 +162,7 @@ DEEPSPEED = Target(
         "in_network": ("none", "shards", "replicas"),
         "compression": ("none", "zero++"),
     },
-    per_layer="none",
+    per_layer="recompute",
     uneven_stages=True,
     empty_end_stages=lambda layout: True,
     job_rules=(

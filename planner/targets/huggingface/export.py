@@ -7,8 +7,10 @@ from typing import Any
 
 from planner.files import to_json
 from planner.model.architecture import architecture_of
+from planner.plan.layout import Assignment
 from planner.plan.lossy import POWERSGD_RANK, POWERSGD_WARMUP_STEPS
 from planner.plan.towers import frozen_towers
+from planner.targets.huggingface.rules import can_checkpoint_itself
 from planner.targets.launch import parts
 from planner.targets.launch.parts import Requirement, UserSetting, attention_kernel, render
 from planner.targets.shared_rules import model_type
@@ -45,6 +47,17 @@ def settings(case: Case) -> tuple[UserSetting, ...]:
     return (*weights, *parts.RUN_SETTINGS) if case.model.config else parts.RUN_SETTINGS
 
 
+def recomputes_in_code(case: Case) -> bool:
+    """Whether planned.py checkpoints the blocks, and not a switch of Trainer's or Accelerate's.
+
+    Those take all blocks, and Trainer's has the embedding's output ask for a gradient, which the frozen blocks would
+    then compute.
+    """
+    recompute = case.layout.recompute
+    is_partly_frozen = bool(case.job.frozen_layers) and can_checkpoint_itself(case.model)
+    return recompute == "mixed" or (recompute == "full" and is_partly_frozen)
+
+
 def training_arguments(case: Case) -> dict[str, Any]:
     layout, job = case.layout, case.job
     arguments: dict[str, Any] = {
@@ -52,7 +65,7 @@ def training_arguments(case: Case) -> dict[str, Any]:
         "gradient_accumulation_steps": layout.micro_batches(job.global_batch or 0),
         "bf16": job.precision == "bf16",
         "fp16": job.precision == "fp16",
-        "gradient_checkpointing": layout.recompute == "full",
+        "gradient_checkpointing": layout.recompute == "full" and not recomputes_in_code(case),
         "torch_compile": job.compile,
         "dataloader_drop_last": True,
         "ddp_find_unused_parameters": False,
@@ -101,10 +114,13 @@ def attention_implementation(case: Case, software: str) -> str | None:
     return "flash_attention_2" if special and kernel != "flash1" and case.job.precision != "fp32" else "sdpa"
 
 
-def files(case: Case, software: str, arguments: dict[str, Any], **values: object) -> dict[str, str]:
+def files(
+    case: Case, assignment: Assignment, software: str, arguments: dict[str, Any], **values: object
+) -> dict[str, str]:
     """`values` are for the template: which engine runs the model, and the type in which it is loaded."""
     job, (auto_class, task) = case.job, _head(case)
     blocks = [layer.module for layer in case.model.layers if layer.role == "block"]
+    recomputed = parts.recomputed_blocks(case, assignment) if recomputes_in_code(case) else {}
     code = render(
         "huggingface/planned.py.j2",
         job=job,
@@ -115,6 +131,7 @@ def files(case: Case, software: str, arguments: dict[str, Any], **values: object
         compute_dtype=DTYPES[job.precision or "bf16"],
         last_frozen=blocks[min(job.frozen_layers, len(blocks)) - 1] if job.frozen_layers else None,
         frozen_towers=frozen_towers(case.model, job),
+        recomputed=[blocks[block] for block in recomputed],
         **values,
     )
     written = {ARGUMENTS_FILE: to_json(arguments), "planned.py": code}

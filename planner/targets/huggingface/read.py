@@ -14,6 +14,8 @@ from planner.targets.launch.build import ENVIRONMENT_FILE, LAUNCH_FILE
 from planner.targets.launch.scripts import MARK
 
 _EXPORTED_LENGTH = re.compile(r"^# micro_batch=\d+ global_batch=\d+ seq_len=(\d{1,9})$", re.MULTILINE)
+_RECOMPUTED_IN_CODE = re.compile(r"^RECOMPUTED = [^#\n]*# recompute=(full|mixed):", re.MULTILINE)
+_TP_IN_CODE = re.compile(r"^ +tp_size=(\d{1,9}),$", re.MULTILINE)
 _OPTIMIZERS = {name: key for key, name in OPTIMIZERS.items()} | {
     "adamw_torch": "adamw",
     "adamw_torch_8bit": "adamw-8bit",
@@ -53,6 +55,8 @@ def read_beside(path: Path, reading: Reading) -> None:
     if (folder / PEFT_FILE).is_file() and not is_pipeline:
         _read_peft(folder / PEFT_FILE, reading)
     _read_export(folder, reading)
+    if reading.confined:  # a config recomputes all blocks or none
+        reading.confined.setdefault("recompute", ["none", "full"])
     known = {*reading.job, *reading.layout, *["global_batch"] * bool(reading.accumulation)}
     settled = known & {"precision", "global_batch", "micro_batch"}  # one setting's "auto" follows from another
     reading.doubts = [doubt for doubt in reading.doubts if doubt.key not in settled]
@@ -62,7 +66,7 @@ def read_beside(path: Path, reading: Reading) -> None:
 
 
 def _read_export(folder: Path, reading: Reading) -> None:
-    """An export keeps its collective choices and its sequence length in files of their own."""
+    """An export keeps its collective choices, its sequence length and its chosen blocks in files of their own."""
     if (path := folder / ENVIRONMENT_FILE).is_file() and MARK in (environment := read_text(path)):
         try:
             read_environment(read_script(environment).variables, reading)
@@ -70,6 +74,14 @@ def _read_export(folder: Path, reading: Reading) -> None:
             reading.doubt(ENVIRONMENT_FILE, "is not valid shell")
     if (path := folder / LAUNCH_FILE).is_file() and (length := _EXPORTED_LENGTH.search(read_text(path))):
         reading.job.setdefault("seq_len", int(length[1]))
+    code = read_text(path) if (path := folder / "planned.py").is_file() else ""
+    if (split := _TP_IN_CODE.search(code)) and int(split[1]) != reading.layout.get("tp", 1):
+        reading.doubt("planned.py", f"splits the model over {split[1]} ranks, which the config does not say", "tp")
+    if stated := _RECOMPUTED_IN_CODE.search(code):
+        if stated[1] == "mixed":
+            reading.doubt("planned.py", "recomputes chosen blocks, but is priced as recomputing all", "recompute")
+        if reading.layout.get("pp", 1) == 1:
+            reading.layout["recompute"] = "full"
 
 
 def _read_training_arguments(path: Path, reading: Reading) -> None:

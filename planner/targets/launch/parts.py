@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from planner.cost.software import software_named
+from planner.plan.activations import Recompute
 from planner.plan.job import AttentionKernel
 from planner.plan.layout import Assignment
 from planner.targets.target import Case
@@ -80,6 +81,13 @@ def hub_id_of(case: Case) -> tuple[str, str]:
     """The model's id on the Hugging Face hub and its revision; empty where unknown."""
     repository, _, revision = (case.model.hub_id or "").partition("@")
     return repository, revision
+
+
+def recomputed_blocks(case: Case, assignment: Assignment) -> dict[int, Recompute]:
+    """How each block that does not keep all its activations recomputes them, by its number in the model."""
+    placed = zip(case.model.layers, assignment.strategies, strict=True)
+    kinds = [strategy.recompute for layer, strategy in placed if layer.role == "block"]
+    return {block: kind for block, kind in enumerate(kinds) if kind != "none"}
 
 
 def attention_kernel(case: Case, software: str) -> AttentionKernel:

@@ -64,8 +64,6 @@ def model_flags(model: Model, shape: Architecture, seq_len: int, tp: int, releas
     if not shape.compressed:
         yield from _attention_flags(shape, seq_len)
     yield from mixer_flags(shape, decoder_keys(model))
-    if shape.latent and shape.norm_eps != LATENT_EPSILON and release.has_latent_epsilon:
-        yield "--attention-latent-norm-epsilon", LATENT_EPSILON
     yield from _position_flags(shape, _exported_scaling(model, shape, release), release)
     if decoder_type(model) == "llama4_text":
         yield ("--rotary-interleaved",)
@@ -189,7 +187,7 @@ def model_differences(model: Model, shape: Architecture, seq_len: int, release: 
                 yield f"Its rope scaling has {name}={value}, and not {getattr(scaling, name)}."
     elif stated := rope_scaling_of(model):
         yield left_out(stated)
-    if shape.latent and shape.norm_eps != LATENT_EPSILON and not release.has_latent_epsilon:
+    if shape.latent and shape.norm_eps != LATENT_EPSILON:  # only DeepSeek-V4 reads --attention-latent-norm-epsilon
         yield f"The norms inside its attention have an epsilon of {shape.norm_eps}, and not {LATENT_EPSILON}."
     if shape.latent and not shape.latent.q_rank and release.norms_whole_queries:
         yield f"Megatron {release.version} puts one more norm before the queries' projection, which 0.16.1 does not."

@@ -12,7 +12,6 @@ from planner.targets.target import Release, release_for
 class MegatronRelease(Release):
     container: str  # one that has its GPU libraries
     scales_rope_as_told: bool  # by --rope-scaling-factor, and with yarn's own flags for any attention
-    has_latent_epsilon: bool  # latent attention's norms may have another epsilon than the rest
     norms_whole_queries: bool  # latent attention without a low rank for its queries gets a norm on them
     has_mixer_flags: bool  # those that planner writes for recurrent layers and sparse attention
     muon_overlaps: bool  # the gradient reduction
@@ -26,7 +25,6 @@ RELEASES = (
         "0.21.0",
         container="a current NGC PyTorch container",
         scales_rope_as_told=True,
-        has_latent_epsilon=True,
         norms_whole_queries=True,
         has_mixer_flags=True,
         muon_overlaps=True,
@@ -37,7 +35,6 @@ RELEASES = (
         software="megatron-0.16",
         container="NGC's PyTorch container 25.11",
         scales_rope_as_told=False,
-        has_latent_epsilon=False,
         norms_whole_queries=False,
         has_mixer_flags=False,
         muon_overlaps=False,

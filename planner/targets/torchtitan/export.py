@@ -64,6 +64,7 @@ def export(case: Case, assignment: Assignment) -> Export:
         loss_chunks=LOSS_CHUNKS,
         reshard="never" if layout.zero < 3 else "default",
         schedule=SCHEDULES[layout.schedule],
+        recomputed=parts.recomputed_blocks(case, assignment),
         bounds=list(accumulate(assignment.blocks, initial=0)),
     )
     owner = parts.hub_id_of(case)[0] or "the model"

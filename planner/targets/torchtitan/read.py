@@ -111,6 +111,7 @@ def read_torchtitan(source: Source) -> Reading | None:
     }
     pipeline = ("virtual_stages", "split", "schedule") * (reading.layout["pp"] != 1)
     reading.confined = dict.fromkeys(_BEYOND_FILE + pipeline)
+    reading.confined["recompute"] = ["none", "selective", "full"]  # a TOML has one mode for all blocks
     return reading
 
 

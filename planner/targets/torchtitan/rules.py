@@ -199,7 +199,7 @@ TORCHTITAN = Target(
         "loss": ("chunked", "plain"),
         "in_network": ("none", "shards", "replicas"),
     },
-    per_layer="none",
+    per_layer="recompute",
     uneven_stages=True,
     builds_towers=False,
     empty_end_stages=lambda layout: layout.cp == 1,  # its context parallelism fails on a chunk without attention

@@ -40,6 +40,11 @@ def test_an_export_reads_back_as_its_layout(seeded, tmp_path, target, file):
         idle |= (
             {"compression": "none"} if target == "accelerate" else {}
         )  # its hooks are set in code, which is not read
+        in_code = ["tp"] * (target == "accelerate" and case.layout.tp == case.layout.devices > 1)
+        in_code += ["recompute"] * (target != "megatron" and case.layout.recompute == "mixed")
+        if in_code:
+            assert [doubt.key for doubt in reading.doubts] == in_code
+            continue
         assert plan.layout == replace(case.layout, **idle_keys(case.model, case.layout), **idle)
         assert reading.doubts == []
         assert (plan.job.global_batch, plan.job.optimizer) == (case.job.global_batch, case.job.optimizer)
