@@ -197,9 +197,9 @@ def _fluid_s(
     stages = len(frame.rooms_bytes)
     idle_s = 2 * flow.virtual_stages * frame.bookkeeping_s
     busy_s = micro_batches * (model_s / stages + idle_s)
-    cover = model_s / passes.time_s / (stages * flow.uncovered)
-    reduce_s = overlapped_s(shards.step_reduce_s, (passes.time_s - passes.forward_s) * cover, shards.contention)
-    gather_s = overlapped_s(shards.step_gather_s, (passes.time_s - passes.backward_s) * cover, shards.contention)
+    cover = 1 / (stages * flow.uncovered)  # of a pass, which may have all that sharding adds to the two
+    reduce_s = overlapped_s(shards.step_reduce_s, (model_s - passes.forward_s) * cover, shards.contention)
+    gather_s = overlapped_s(shards.step_gather_s, (model_s - passes.backward_s) * cover, shards.contention)
     passes_s = busy_s * frame.straggling + reduce_s
     if stages > 1:
         bubble_s = flow.bubble * ((model_s if flow.stalls else passes.stalled_s) + stages * idle_s)
@@ -232,7 +232,7 @@ def _scheduled_s(
     exposed_s = mean_s + pipeline.exposure(0) * max(0, slowest_s + idle_s - mean_s)  # the first rank hides the most
     step_s = (weights.slowest * exposed_s + filled_s) * frame.straggling
     for total_s, other_s in ((shards.step_reduce_s, passes.forward_s), (shards.step_gather_s, passes.backward_s)):
-        cover_s = (passes.time_s - other_s) * model_s / passes.time_s / pipeline.stages  # the first chunk has no more
+        cover_s = (model_s - other_s) / pipeline.stages  # the first chunk has no more
         overhang_s = max(0, total_s - cover_s) / pipeline.virtual_stages
         step_s += UNEVEN * (overhang_s + shards.contention * (total_s - overhang_s))
     return step_s + shards.update_s
