@@ -24,7 +24,7 @@ def partial_layouts_of(space: Space) -> list[PartialLayout]:
         space.micro_batches, space.switches, space.shardings, space.schedules,
     ):  # fmt: skip
         partials = [child for partial in partials for child in level(partial)]
-    late = {"bucket_mib": 0, "buckets": "", "priority": False}
+    late = {"bucket_mib": 0, "buckets": "", "priority": False, "priority_streams": False}
     return [partial for partial in partials if space.decided(partial, late)]
 
 

@@ -15,10 +15,12 @@ from itertools import permutations, product
 
 from planner.cost.network.process_groups import FORCED_OPS
 from planner.errors import PlannerError
-from planner.plan.layout import FORCEABLE, Assignment, Strategy
+from planner.plan.layout import Assignment, Strategy
 from planner.plan.split import implied_assignment, split_text
 from planner.plan.store import assignment_of, load_plan
 from planner.search.branch_and_bound import score_s
+from planner.search.space.collective_options import algorithms_worth_trying
+from planner.search.space.layouts import Space
 from planner.targets.registry import TARGETS
 from planner.workflows.inputs.resolve import gather_inputs, inputs_of
 from planner.workflows.planning.estimate import priced
@@ -37,7 +39,7 @@ def seeded_plan(seed):
     return recommend_plan(gather_inputs(model, rng.choice(["dgx-h100", "dgx-a100", "aws-p5", "dgx-b200"]), keys))
 
 
-def neighbours(model, target, assignment):
+def neighbours(model, target, assignment, algorithms):
     layout = assignment.layout
 
     def changed(**keys):
@@ -51,7 +53,7 @@ def neighbours(model, target, assignment):
         yield f"a block from {giver} to {taker}", changed(split=split_text(blocks, layout))
 
     values = {key: target.values(key) for key in target.offers if key not in ("compression", "sync")}
-    values |= {op: ("default", *FORCEABLE[op]) for op in FORCED_OPS}
+    values |= algorithms
     values |= dict.fromkeys(("micro_batch", "recompute_layers", "offload_layers"), range(65))
     values["shard_size"] = [size for size in range(1, layout.replicas + 1) if layout.replicas % size == 0]
     for key, options in values.items():
@@ -73,9 +75,12 @@ def best_gain(plan):
     """The largest gain of a neighbour that runs and fits, which that is, and how many there are."""
     inputs = inputs_of(plan)
     target = TARGETS[plan.trainer]
-    own_s = score_s(priced(inputs, target, assignment_of(plan)))
+    own = priced(inputs, target, assignment_of(plan))
+    own_s = score_s(own)
+    calls = [call for stage in own.stages for call in own.calls(stage)]
+    algorithms = {op: algorithms_worth_trying(Space(own.pricing, target, {}), op, calls) for op in FORCED_OPS}
     gains = []
-    for name, assignment in neighbours(inputs.model, target, assignment_of(plan)):
+    for name, assignment in neighbours(inputs.model, target, assignment_of(plan), algorithms):
         try:
             step = priced(inputs, target, assignment)
         except PlannerError:

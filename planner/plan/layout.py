@@ -18,6 +18,8 @@ FORCEABLE = {
     "all_gather": ("ring", "pat", "nvls"),
     "reduce_scatter": ("ring", "pat", "nvls"),
 }
+TUNED = "tuned"  # in place of one of them: a tuner plugin picks one by group and size
+TWO_LEVEL = "two-level"  # in place of an all-reduce: DDP's hook reduces within the nodes, and then across them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +56,7 @@ class Layout:
     reduce_scatter: str = "default"
     in_network: Literal["none", "shards", "replicas", "both"] = "none"
     priority: bool = False
+    priority_streams: bool = False
     bucket_mib: float = 0
     buckets: str = ""
     compression: str = "none"
@@ -125,11 +128,12 @@ MEANINGS = {
     "offload_layers": "the first so many blocks keep their activations on the host",
     "loss": "plain, fused or chunked",
     "rank_order": "innermost first: tp-cp-dp-pp or tp-cp-pp-dp",
-    "all_reduce": "the algorithm that NCCL_ALGO forces for this operation, or default",
-    "all_gather": "the same, for all-gather",
-    "reduce_scatter": "the same, for reduce-scatter",
+    "all_reduce": "default, an algorithm that NCCL_ALGO forces, tuned (one by group and size) or two-level",
+    "all_gather": "the same for all-gather, without two-level",
+    "reduce_scatter": "the same for reduce-scatter, without two-level",
     "in_network": "the data-parallel groups that the switches reduce for: none, shards or replicas",
     "priority": "other traffic goes ahead of the gradients on the network",
+    "priority_streams": "the tp, cp, ep and pp groups get high-priority CUDA streams; it is not priced",
     "bucket_mib": "gradient bucket size; 0 is the trainer's default",
     "buckets": "DDP's buckets in MiB, each with its own size, in the order that they are sent: 2/30/120",
     "compression": "none, or with --allow: fp16, bf16, powersgd or zero++",

@@ -8,7 +8,7 @@ from math import gcd
 from typing import Any
 
 from planner.model.graph import Model
-from planner.plan.layout import DEFAULT_RANK_ORDER, FORCEABLE, RANK_ORDERS, Layout
+from planner.plan.layout import DEFAULT_RANK_ORDER, FORCEABLE, RANK_ORDERS, TUNED, TWO_LEVEL, Layout
 from planner.plan.lossy import LOSSY, PERIODIC
 from planner.plan.schedules import SCHEDULES
 
@@ -29,10 +29,10 @@ def value_objection(key: str, value: object) -> str | None:
             return f"zero is {value}. Use 0, 1, 2 or 3."
     if key == "rank_order" and value not in RANK_ORDERS:
         return f"rank_order is '{value}'. Use {' or '.join(RANK_ORDERS)}."
-    if key in FORCEABLE and value not in ("default", *FORCEABLE[key]):
-        return (
-            f"{key} is {value!r:.60}, which NCCL has no setting for. Use one of default, {', '.join(FORCEABLE[key])}."
-        )
+    if key in FORCEABLE:
+        names = ("default", *FORCEABLE[key], TUNED, *[TWO_LEVEL] * (key == "all_reduce"))
+        if value not in names:
+            return f"{key} is {value!r:.60}, which NCCL has no setting for. Use one of {', '.join(names)}."
     if key == "split" and not re.fullmatch(r"(\d{1,5}(/\d{1,5})*)?", str(value)):
         return f"split is '{value}'. Write the blocks of each chunk, as in 9/10/10/11."
     if key == "buckets" and value and not re.fullmatch(rf"{_SIZE}(/{_SIZE})*", str(value)):
@@ -136,6 +136,8 @@ def idle_keys(model: Model, layout: Layout) -> dict[str, Any]:
         idle |= {"schedule": "1f1b", "rank_order": DEFAULT_RANK_ORDER}
     if not model.experts:
         idle |= {"etp": 1}
+    if layout.tp * layout.cp * layout.pp * layout.ep == 1:
+        idle |= {"priority_streams": False}
     if layout.ep == 1:
         idle |= {"overlap_experts": False, "dispatcher": "all-to-all"}
     return idle

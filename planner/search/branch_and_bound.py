@@ -12,6 +12,7 @@ from itertools import count
 from math import inf, sqrt
 from typing import NamedTuple
 
+from planner.cost.network.process_groups import FORCED_OPS
 from planner.cost.pricing import Pricing
 from planner.cost.step import Step, price
 from planner.plan.layout import DEFAULT_RANK_ORDER, Assignment
@@ -25,6 +26,7 @@ from planner.targets.target import PartialLayout, Target
 SIMPLER = 0.001  # of the step: what each further technique must gain to be worth its trouble
 PIPELINE_TECHNIQUES = 5  # a pipeline counts as so many: it ties checkpoints and batch sizes to its stages
 OFFLOAD_TECHNIQUES = 10  # offload counts as so many, since no measured run has it
+ALGORITHM_TECHNIQUES = 10  # so many for leaving NCCL's own choice of algorithms, which no measured run does
 SURROGATE_ERROR = 0.01  # a solution is priced if it could win when the surrogate is this much too high
 LEAF_PRIORITY = (
     0.03  # by this share leaves jump the queue once the budget is spent, so that the search ends with a result
@@ -143,6 +145,7 @@ def complexity_penalty(keys: Keys) -> float:
     if "shard_size" in keys:
         techniques += (keys["rank_order"] != DEFAULT_RANK_ORDER) + (keys.get("virtual_stages", 1) > 1)
         techniques += (keys["zero"] > 0 and keys["shard_size"] < replicas) + (keys["dispatcher"] == "deepep")
+    techniques += ALGORITHM_TECHNIQUES * any(keys.get(op, "default") != "default" for op in FORCED_OPS)
     return float(1 + SIMPLER * techniques)
 
 

@@ -1,8 +1,8 @@
-"""Where each trainer can switch on a lossy gradient exchange, or a list of buckets."""
+"""Where each trainer can switch on a lossy gradient exchange, a two-level one, or a list of buckets."""
 
 from __future__ import annotations
 
-from planner.plan.layout import Layout
+from planner.plan.layout import TWO_LEVEL, Layout
 from planner.targets.target import Case, reads
 
 
@@ -27,6 +27,18 @@ def listed_buckets_belong_to_ddp(case: Case) -> str | None:
     layout = case.layout
     if layout.buckets and (not _is_ddp(layout) or layout.bucket_mib or layout.compression != "none"):
         return "A list of buckets is for DDP without compression or bucket_mib. Use zero=0, with dp alone and above 1."
+    return None
+
+
+@reads("dp", "tp", "pp", "cp", "zero", "all_reduce", "in_network", "buckets", "compression", "sync")
+def two_levels_are_a_ddp_hook(case: Case) -> str | None:
+    layout, cluster = case.layout, case.cluster
+    if layout.all_reduce != TWO_LEVEL:
+        return None
+    if not _is_ddp(layout) or cluster.nodes == 1 or cluster.devices_per_node == 1:
+        return "all_reduce=two-level is a DDP hook. Use zero=0 with dp alone, on several nodes of several devices."
+    if layout.buckets or (layout.compression, layout.sync, layout.in_network) != ("none", "synchronous", "none"):
+        return "The two-level hook sums whole gradients in equal buckets, on the hosts. Use all_reduce=default."
     return None
 
 

@@ -7,7 +7,7 @@ from dataclasses import fields
 
 from planner.errors import PlannerError, suggest
 from planner.plan.job import Job
-from planner.plan.layout import Assignment, Layout, Strategy
+from planner.plan.layout import TWO_LEVEL, Assignment, Layout, Strategy
 from planner.targets.accelerate.rules import ACCELERATE
 from planner.targets.deepspeed.rules import DEEPSPEED
 from planner.targets.megatron.rules import MEGATRON
@@ -63,6 +63,8 @@ def _values_not_offered(target: Target, layout: Layout) -> Iterator[str]:
         idle = (key == "cp_kind" and layout.cp == 1) or (key == "overlap_grads" and layout.replicas == 1)
         if not idle:
             yield f"{target.name} has no setting for {key}={either([value])}. Use {key}={either(values)}."
+    if layout.all_reduce == TWO_LEVEL and not target.hooks_ddp:
+        yield f"{target.name} takes no two-level hook. Use all_reduce=default, or the accelerate or pytorch target."
     if layout.virtual_stages > 1 and "interleaved" not in target.values("schedule"):
         yield f"{target.name} has no interleaved schedule. Use virtual_stages=1."
     if layout.recompute_layers and target.per_layer == "none":

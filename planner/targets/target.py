@@ -86,6 +86,7 @@ class Target:
     job_rules: tuple[JobRule, ...]  # whatever the layout
     rules: tuple[Rule, ...]  # the most basic first
     accepts: Mapping[str, tuple[Choice, ...]] = field(default_factory=dict)  # legal too, but never faster or smaller
+    hooks_ddp: bool = False  # whether its export can give DDP the two-level hook
     builds_towers: bool = True  # false if it builds only the decoder of a multimodal model
 
     @property

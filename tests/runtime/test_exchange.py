@@ -40,10 +40,10 @@ def data(ranks):
     return torch.randn(2, ranks, 2, 32, generator=torch.Generator().manual_seed(0))
 
 
-def hooked(path, device):
+def hooked(path, device, ranks=2):
     """The third step's gradients as their distance from the exact ones, and DDP's buckets."""
     ddp.POWERSGD_WARMUP_STEPS = 2
-    (inputs, targets), model = data(2), example(load_plan(path))[0]
+    (inputs, targets), model = data(ranks), example(load_plan(path))[0]
     single = deepcopy(model)
     LOSS(single(inputs.flatten(0, 1)), targets.flatten(0, 1)).backward()
     parallel = parallelize(model, path, loss=LOSS)
@@ -112,3 +112,11 @@ def trained_apart(path, device):
 @pytest.mark.parametrize(("ranks", "fix"), [(2, "zero=0,sync=local-sgd"), (4, "zero=3,shard_size=2,sync=diloco")])
 def test_copies_train_apart_and_meet_once_a_period(plan, ranks, fix):
     run_on_ranks(partial(trained_apart, plan(ranks, f"{fix},sync_period=2")), ranks, 90)
+
+
+def test_the_two_level_hook_gives_the_exact_gradient(plan_file, tmp_path):
+    (tmp_path / "odd.py").write_text(WIDE.replace("64", "63"))  # the ranks of a node cannot share its bucket evenly
+    nodes = ("--set", "devices_per_node=2", "--precision", "fp32")
+    path = plan_file(4, "zero=0,all_reduce=two-level", *nodes, model=f"{tmp_path}/odd.py:build")
+    for error, logged in run_on_ranks(partial(hooked, path, ranks=4), 4, 60):
+        assert "average" in logged["comm_hook"] and error < 1e-6

@@ -205,7 +205,10 @@ def tiny_case(name, release, config, job_keys, keys):
     chosen = iter(keys.pop("blocks", ()))
     layout = Layout(**keys)
     job = Job(**{"seq_len": 16, "global_batch": 8, "precision": "bf16", "trainer_version": release} | job_keys)
-    case = Case(model, cluster_of("dgx-h100", layout.devices), job, layout)
+    cluster = cluster_of("dgx-h100", layout.devices)
+    if layout.all_reduce == "two-level":
+        cluster = load_cluster("dgx-h100", nodes=2, devices_per_node=layout.devices // 2)
+    case = Case(model, cluster, job, layout)
     assert not objections(TARGETS[name], case), objections(TARGETS[name], case)
     implied = implied_assignment(model, layout)
     strategies = [

@@ -109,6 +109,7 @@ STEPS = {
         "ddp-powersgd": (TINY, {}, {"dp": 2, "compression": "powersgd"}),
         "ddp-lora": (TINY, {"adapter": "lora"}, {"dp": 2}),
         "ddp-frozen-adafactor": (TINY, {"frozen_layers": 2, "optimizer": "adafactor"}, {"dp": 2, "recompute": "full"}),
+        "ddp-two-level": (TINY, {"precision": "fp32"}, {"dp": 4, "all_reduce": "two-level"}),
         "ddp-chosen": (TINY, {}, {"dp": 2} | CHOSEN),
         "tp": (TINY, {}, {"tp": 2, "recompute": "full"}),
     },
@@ -117,7 +118,7 @@ STEPS = {
 COUNTED = {
     "deepspeed": ("zero0", "zero1", "zero2-muon", "zero3-plain"),
     "torchtitan": ("zero0", "zero2", "zero3", "tp", "cp", "tp-chosen", "zero3-chosen"),
-    "accelerate": ("ddp", "ddp-fp16-hook", "ddp-lora"),
+    "accelerate": ("ddp", "ddp-fp16-hook", "ddp-lora", "ddp-two-level"),
 }
 # Those in which each block's saved activations are measured.
 WEIGHED = {

@@ -40,9 +40,3 @@ def test_priority_helps_traffic_that_competes_with_the_gradients():
     found = {each.kind: each for each in unused_gains(slow, target_named("megatron"))}["priority"]
     assert found.step_time_s == pytest.approx(slow.time_s * (1 - found.gain))
     assert f"{found.gain:.1%} of the step with traffic classes" in unused_notes(slow, target_named("megatron"))[0]
-
-
-def test_what_nccl_algo_can_force_needs_no_tuner():
-    fix = {"tp": 8, "zero": 0, "all_reduce": "tree", "overlap_grads": False}
-    assert step("megatron", fix | {"all_reduce": "default"}).time_s < 0.99 * step("megatron", fix).time_s
-    assert "tuner" not in gains("megatron", fix)

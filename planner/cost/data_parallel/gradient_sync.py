@@ -22,10 +22,10 @@ from planner.cost.memory.model_state import (
     is_under_fsdp,
     reduces_each_pass,
 )
-from planner.cost.network.process_groups import Call, Placement
+from planner.cost.network.process_groups import BEST, Call, Placement
 from planner.cost.pricing import Pricing
 from planner.cost.workload import Workload, cached
-from planner.plan.layout import Layout
+from planner.plan.layout import TWO_LEVEL, Layout
 from planner.plan.lossy import PERIODIC
 
 DEFAULT_BUCKET_PER_RANK = 1e6  # elements: Megatron grows its buckets so that each rank's share stays large
@@ -81,6 +81,7 @@ def step_traffic(pricing: Pricing, placement: Placement, layout: Layout, dense: 
             tuple(copies_reduction(sharding, placement.dense.copies, size * reduced_bytes) for size in sizes), ()
         )
     each_pass = reduces_each_pass(software, sharding)
+    has_two_levels = software.sharding == "fsdp" and not each_pass and placement.by_node.copies.ranks > 1
     reductions = []
     gathers = []
     for elements, sharing in ((dense, placement.dense), (routed, placement.routed)):
@@ -90,11 +91,26 @@ def step_traffic(pricing: Pricing, placement: Placement, layout: Layout, dense: 
         size = elements / buckets
         calls = [] if each_pass else [shards_reduction(software, sharding, sharing.shards, size * reduced_bytes)]
         calls.append(copies_reduction(sharding, sharing.copies, size * reduced_bytes / sharing.shards.ranks))
+        if has_two_levels and layout.all_reduce in (TWO_LEVEL, BEST):
+            hooked = two_level_calls(placement, layout, size * reduced_bytes)
+            if layout.all_reduce == TWO_LEVEL or sum(call.time_s for call in hooked) < calls[-1].time_s:
+                calls = hooked
         reductions += [call._replace(times=buckets) for call in calls if call.group.ranks > 1]
         if sharing.shards.ranks > 1 and not gathers_each_pass(software, sharding):
             size_bytes = size * pricing.element_bytes
             gathers.append(Call("weights", "all_gather", sharing.shards, size_bytes, layout.all_gather, buckets))
     return StepTraffic(tuple(reductions), tuple(gathers))
+
+
+def two_level_calls(placement: Placement, layout: Layout, size_bytes: float) -> list[Call]:
+    """What DDP's two-level hook sends for one bucket. Each call waits for the one before."""
+    inside, across, _ = placement.by_node
+    algorithm = BEST if layout.all_reduce == BEST else "default"
+    return [
+        Call("gradients", "reduce_scatter", inside, size_bytes, layout.reduce_scatter),
+        Call("gradients", "all_reduce", across, size_bytes / inside.ranks, algorithm),
+        Call("gradients", "all_gather", inside, size_bytes, layout.all_gather),
+    ]
 
 
 def _hooked(pricing: Pricing, placement: Placement, layout: Layout, elements: float) -> StepTraffic:

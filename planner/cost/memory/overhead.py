@@ -9,7 +9,7 @@ from planner.cost.memory.model_state import WeightSplit, gradient_bytes
 from planner.cost.network.nccl_links import PCIE
 from planner.cost.network.process_groups import Group, Placement
 from planner.cost.pricing import Pricing
-from planner.plan.layout import Layout
+from planner.plan.layout import TWO_LEVEL, Layout
 
 GIB = 2**30
 TP_OVERLAP_BUFFERS = 8  # Transformer Engine registers one gathered activation for each collective that it overlaps
@@ -35,6 +35,8 @@ def overhead_of(pricing: Pricing, placement: Placement, layout: Layout) -> Overh
     buckets = _waiting_gradients(pricing, layout) * gradient_bytes(software, pricing.job, layout)
     outside = (constants.context_gib + pricing.cluster.calibration.memory_offset_gib) * GIB
     outside += sum(communicator_bytes(pricing, group) for group in (*placement.groups, pricing.links(layout)[0]))
+    if layout.all_reduce == TWO_LEVEL:
+        outside += sum(communicator_bytes(pricing, group) for group in placement.by_node)
     outside += DEEPEP_BUFFER_BYTES * (layout.dispatcher == "deepep")
     if layout.overlap_tp and software.transformer_engine:
         outside += TP_OVERLAP_BUFFERS * _gathered_bytes(pricing, layout)

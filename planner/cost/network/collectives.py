@@ -10,12 +10,16 @@ from typing import NamedTuple
 from planner.cost.network.nccl_algorithms import ALGORITHMS, Path
 from planner.cost.network.nccl_links import PCIE, Constants, fitted_constants, links_of, protocols
 from planner.cost.network.span import Span
+from planner.plan.layout import TUNED
 
 OPS = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast", "send_recv")
 CONNECTION_BYTES = 9.2 * 2**20  # of one channel to one peer: Simple's 4 MiB, LL128's 4.69 and LL's 0.5
 NVLS_BYTES = 2 * 2**20  # per channel and per device in the node
 NVLS_CHANNELS = 16
 UPLINK_PAYLOAD = 4096 / (4096 + 82)  # an RDMA packet's data over its length on the wire
+# Of a collective's time: the median error on a source that is left out of the fit (`fit_collectives.py --leave-out`).
+# Another algorithm than NCCL's own choice must save more than this.
+PRICE_ERROR = 0.177
 
 
 class Curve(NamedTuple):
@@ -85,7 +89,7 @@ def _allowed(span: Span, op: str, algorithm: str) -> tuple[Curve, ...]:
 def collective_s(span: Span, op: str, size_bytes: float, algorithm: str = "default") -> float:
     if span.ranks < 2 or size_bytes <= 0:
         return 0.0
-    curves = _allowed(span, op, algorithm)
+    curves = _allowed(span, op, resolved(span, op, size_bytes, algorithm))
     if span.tiers:
         return pick(curves, size_bytes).time_s(size_bytes)
     root = math.sqrt(size_bytes)
@@ -93,7 +97,28 @@ def collective_s(span: Span, op: str, size_bytes: float, algorithm: str = "defau
 
 
 def chosen_algorithm(span: Span, op: str, size_bytes: float, algorithm: str = "default") -> str:
-    return pick(_allowed(span, op, algorithm), size_bytes).algorithm if span.ranks > 1 else "none"
+    if span.ranks < 2:
+        return "none"
+    return pick(_allowed(span, op, resolved(span, op, size_bytes, algorithm)), size_bytes).algorithm
+
+
+def size_band(size_bytes: float) -> int:
+    """The power of two at or below the size. A tuner's rules change only from one band to the next."""
+    return max(1, int(size_bytes)).bit_length() - 1
+
+
+@lru_cache(maxsize=2**14)
+def tuned_algorithm(span: Span, op: str, band: int) -> str:
+    """The quickest algorithm in the middle of the band, or "default" unless that gains more than our error."""
+    size_bytes = 1.5 * 2**band
+    times_s = {name: collective_s(span, op, size_bytes, name) for name in forceable(span, op)}
+    times_s = {"default": (1 - PRICE_ERROR) * collective_s(span, op, size_bytes)} | times_s
+    return min(times_s, key=times_s.__getitem__)
+
+
+def resolved(span: Span, op: str, size_bytes: float, algorithm: str) -> str:
+    """The algorithm that a layout's choice comes to for one call."""
+    return tuned_algorithm(span, op, size_band(size_bytes)) if algorithm == TUNED else algorithm
 
 
 @lru_cache(maxsize=2**14)

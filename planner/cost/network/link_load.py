@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from planner.cost.network.collectives import allowed_curves, pick
+from planner.cost.network.collectives import allowed_curves, pick, resolved
 from planner.cost.network.nccl_algorithms import ALGORITHMS
 from planner.cost.network.nccl_links import fitted_constants, links_of
 from planner.cost.network.span import Span, Tier
@@ -21,6 +21,7 @@ class Load(NamedTuple):
 def link_loads(span: Span, op: str, size_bytes: float, algorithm: str = "default") -> list[Load]:
     if not span.crosses_network:
         return []
+    algorithm = resolved(span, op, size_bytes, algorithm)
     curve, constants = pick(allowed_curves(span, op, algorithm), size_bytes), fitted_constants()
     links = links_of(span, curve.protocol, constants)
     path = ALGORITHMS[curve.algorithm].path(span, op, links, constants)

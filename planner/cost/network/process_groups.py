@@ -108,7 +108,7 @@ class Placement:
     model: ModelGroups
     dense: Sharing
     routed: Sharing
-    by_node: Sharing  # the replicas, as those of one node × the nodes; only where a reduction goes in those two steps
+    by_node: Sharing  # the replicas, as those of one node × the nodes; only where a reduction can go in those two steps
 
     @property
     def groups(self) -> tuple[Group, ...]:
@@ -187,7 +187,7 @@ class Placer:
             layout.expert_replicas if has_experts else 0,
             layout.shard_size,
             layout.local_weights,
-            layout.compression == "zero++",
+            layout.compression == "zero++" or (not layout.zero and layout.dp == self.cluster.devices),
         )
         return self._placements(_grid(layout), mesh)
 

@@ -27,7 +27,10 @@ def mesh_of(layout: Layout, device: torch.device) -> Mesh:
     data = {"copies": layout.dp // dp_shards, "dp_shards": dp_shards}
     outer = {"pp": layout.pp} | data if layout.rank_order == DEFAULT_RANK_ORDER else data | {"pp": layout.pp}
     axes = outer | {"cp": layout.cp, "tp": layout.tp}
-    whole = init_device_mesh(device.type, tuple(axes.values()), mesh_dim_names=tuple(axes))
+    options = {}
+    if layout.priority_streams and dist.get_backend() == "nccl":
+        options = {axis: dist.ProcessGroupNCCL.Options(is_high_priority_stream=True) for axis in ("pp", "cp", "tp")}
+    whole = init_device_mesh(device.type, tuple(axes.values()), mesh_dim_names=tuple(axes), backend_override=options)
     weights = whole["dp_shards", "cp"]._flatten("shards") if layout.cp > 1 else whole["dp_shards"]
     if data["copies"] > 1 and layout.sync == "synchronous":
         weights = DeviceMesh._concatenate([whole["copies"], weights])

@@ -25,11 +25,11 @@ from planner.model.graph import Model
 from planner.model.record import model_of
 from planner.plan.document import Plan
 from planner.plan.job import Job
-from planner.plan.layout import Assignment
+from planner.plan.layout import TWO_LEVEL, Assignment
 from planner.plan.store import assignment_of, load_plan
 from planner.plan.towers import frozen_towers
 from planner.runtime.apply import block as strategies
-from planner.runtime.apply import ddp
+from planner.runtime.apply import ddp, two_level
 from planner.runtime.apply.context_parallel import ring_attention
 from planner.runtime.apply.find_modules import blocks_of, end_parameters
 from planner.runtime.apply.materialise import Initialise, materialise, usual_initialiser
@@ -52,6 +52,7 @@ class Recipe:
     graph: Model
     job: Job
     assignment: Assignment
+    ranks_per_node: int
 
 
 def parallelize(
@@ -88,7 +89,7 @@ def recipe_of(plan: Plan) -> Recipe:
     if reasons := [*objections(target, case), *assignment_objections(target, case, assignment)]:
         message = f"Plain PyTorch cannot run this {plan.trainer} plan. {reasons[0]}"
         raise PlannerError("illegal_layout", message, "Plan again with --target pytorch.")
-    return Recipe(graph, plan.job, assignment)
+    return Recipe(graph, plan.job, assignment, plan.cluster.devices_per_node)
 
 
 def _own_loss(output: Any, target: Any) -> Tensor:
@@ -207,6 +208,8 @@ class Parallel:
             **ddp.bucket_options(self._layout),
         )
         ddp.compress(replicated, self._layout.compression)
+        if self._layout.all_reduce == TWO_LEVEL:
+            two_level.register(replicated, self._recipe.ranks_per_node)
         return replicated
 
     def synchronise(self) -> None:

@@ -26,7 +26,7 @@ from planner.targets.target import PartialLayout
 EVENING_MOVES = 24
 COUNTS = 12  # of leading blocks; a stage with more blocks tries about so many counts
 MOST_CHOICES = 1200  # of a size for a chunk under a variant, in one ILP
-_LATE_KEYS = ("bucket_mib", "buckets", "priority")  # pinned, or left at their defaults
+_LATE_KEYS = ("bucket_mib", "buckets", "priority", "priority_streams")  # pinned, or left at their defaults
 
 
 @dataclass(frozen=True, eq=False)

@@ -98,7 +98,8 @@ class Space:
     def tensor_degrees(self, root: PartialLayout) -> Iterator[PartialLayout]:
         """The legal values of tp. There are none if a pinned key that only the leaves decide can never hold."""
         reductions = [kind for kind in self.named("in_network") if kind == "none" or self.cluster.in_network_groups]
-        possible = divisors(self.cluster.devices) if reductions and self.named("priority") else ()
+        priorities = self.named("priority") and self.named("priority_streams")
+        possible = divisors(self.cluster.devices) if reductions and priorities else ()
         return self.each(root, tp=self.counts("tp", possible))
 
     def context_degrees(self, partial: PartialLayout) -> Iterator[PartialLayout]:

@@ -85,6 +85,7 @@ ACCELERATE = Target(
         "compression": ("none", "bf16", "fp16", "powersgd"),
     },
     per_layer="recompute",
+    hooks_ddp=True,
     uneven_stages=False,
     empty_end_stages=lambda layout: False,
     job_rules=(
@@ -116,6 +117,7 @@ ACCELERATE = Target(
         huggingface.chunked_loss_needs_liger,
         shared_rules.buckets_belong_to_ddp,
         lossy_rules.hooks_belong_to_ddp,
+        lossy_rules.two_levels_are_a_ddp_hook,
         shared_rules.process_wide_in_network,
     ),
 )

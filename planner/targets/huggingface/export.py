@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from importlib import resources
 from typing import Any
 
 from planner.files import to_json
 from planner.model.architecture import architecture_of
-from planner.plan.layout import Assignment
+from planner.plan.layout import TWO_LEVEL, Assignment
 from planner.plan.lossy import POWERSGD_RANK, POWERSGD_WARMUP_STEPS
 from planner.plan.towers import frozen_towers
 from planner.targets.huggingface.rules import can_checkpoint_itself
@@ -17,6 +18,7 @@ from planner.targets.shared_rules import model_type
 from planner.targets.target import Case
 
 ARGUMENTS_FILE, PEFT_FILE = "training_arguments.json", "peft_config.json"
+HOOK_FILE = "two_level.py"
 OPTIMIZERS = {"adamw": "adamw_torch_fused", "adamw-8bit": "adamw_bnb_8bit", "adafactor": "adafactor", "sgd": "sgd"}
 # By the model's head: transformers' class, and PEFT's task.
 HEADS = {
@@ -125,6 +127,7 @@ def files(
         "huggingface/planned.py.j2",
         job=job,
         layout=case.layout,
+        ranks_per_node=case.cluster.devices_per_node,
         powersgd={"matrix_approximation_rank": POWERSGD_RANK, "start_powerSGD_iter": POWERSGD_WARMUP_STEPS},
         auto_class=auto_class if case.model.config else None,
         attention=attention_implementation(case, software),
@@ -135,6 +138,8 @@ def files(
         **values,
     )
     written = {ARGUMENTS_FILE: to_json(arguments), "planned.py": code}
+    if case.layout.all_reduce == TWO_LEVEL:
+        written[HOOK_FILE] = resources.files("planner").joinpath("runtime", "apply", HOOK_FILE).read_text("utf-8")
     if job.adapter != "none":
         peft = {"peft_type": "LORA", "task_type": task, "r": job.adapter_rank, "lora_alpha": 2 * job.adapter_rank}
         written[PEFT_FILE] = to_json(peft | {"lora_dropout": 0.0, "target_modules": "all-linear"})

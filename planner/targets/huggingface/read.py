@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from planner.files import read_document, read_text
+from planner.plan.layout import TWO_LEVEL
 from planner.targets.huggingface.export import ARGUMENTS_FILE, OPTIMIZERS, PEFT_FILE
 from planner.targets.importing.launch import read_environment
 from planner.targets.importing.reading import Reading, Settings, Vocabulary, flattened, names
@@ -77,6 +78,8 @@ def _read_export(folder: Path, reading: Reading) -> None:
     code = read_text(path) if (path := folder / "planned.py").is_file() else ""
     if (split := _TP_IN_CODE.search(code)) and int(split[1]) != reading.layout.get("tp", 1):
         reading.doubt("planned.py", f"splits the model over {split[1]} ranks, which the config does not say", "tp")
+    if "two_level.register(" in code:
+        reading.layout["all_reduce"] = TWO_LEVEL
     if stated := _RECOMPUTED_IN_CODE.search(code):
         if stated[1] == "mixed":
             reading.doubt("planned.py", "recomputes chosen blocks, but is priced as recomputing all", "recompute")

@@ -135,6 +135,8 @@ def read_environment(variables: Mapping[str, list[str]], reading: Reading) -> No
     for name, usual in (_WEIGHTY_VARIABLES | ({} if forced else {"NCCL_ALGO": ""})).items():
         if values.get(name, "") not in ("", usual):
             reading.doubt(name, f"is not priced at {readable(values[name]):.60}")
+    if "tuner-planner" in values.get("NCCL_TUNER_PLUGIN", ""):
+        reading.doubt("NCCL_TUNER_PLUGIN", "picks algorithms, but is priced as NCCL's default", "all_reduce")
     if values.get("NCCL_COLLNET_ENABLE") == "1" and reading.trainer != "megatron":
         whole = reading.layout["zero"] and reading.optimizer_instances == 1
         reading.layout["in_network"] = "shards" if whole else "replicas"

@@ -6,13 +6,19 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from importlib import import_module
 
+from planner.cost.network.tuner import tuner_rules
+from planner.cost.pricing import Pricing
+from planner.cost.software import software_named
+from planner.cost.step import price
 from planner.plan.document import Budget
-from planner.plan.layout import Assignment
+from planner.plan.layout import TWO_LEVEL, Assignment
 from planner.targets.launch import nccl_env, preflight, scripts
-from planner.targets.launch.parts import CHECKPOINT_STEPS, TRAIN_STEPS, Beside, Export, Exporter, UserSetting
+from planner.targets.launch.parts import CHECKPOINT_STEPS, TRAIN_STEPS, Beside, Export, Exporter, UserSetting, render
+from planner.targets.network_rules import tuned_calls
 from planner.targets.target import Case, Target
 
 SETTINGS_FILE, ENVIRONMENT_FILE, LAUNCH_FILE, SLURM_FILE = "settings.sh", "nccl.sh", "launch.sh", "slurm.sh"
+TUNER_FILE = "nccl_tuner.c"
 
 
 @dataclass(frozen=True)
@@ -50,17 +56,20 @@ def launch_files(
     version = target.release(case.job).version
     title = f"{target.name} {version}"
     if only_nccl:
-        export = Export()
+        hook = "The plan needs DDP's two-level hook: call register() of planner/runtime/apply/two_level.py."
+        export = Export(notes=[hook] if case.layout.all_reduce == TWO_LEVEL else [])
         title = "your own training code"
     settings = _with_budget(scripts.settings_of(export), budget)
     files = {
         **export.files,
         **scripts.host_files(case.cluster),
-        ENVIRONMENT_FILE: scripts.environment_script(communication),
+        ENVIRONMENT_FILE: scripts.environment_script(communication, TUNER_FILE if nccl_env.is_tuned(case) else None),
         SETTINGS_FILE: scripts.settings_script(settings),
         LAUNCH_FILE: scripts.launch_script(case, export, title, checked_version=version if export.trainer else None),
         SLURM_FILE: scripts.slurm_script(case, export),
     }
+    if nccl_env.is_tuned(case):
+        files[TUNER_FILE] = _tuner_source(target, case, assignment)
     if export.trainer:
         releases: dict[str, Export | str] = {version: export}
         for other, obstacle in (other_releases or {}).items():
@@ -75,6 +84,13 @@ def launch_files(
     requirements = [f"{export.trainer.package}=={version}", *map(str, export.requirements)] if export.trainer else []
     notes = [*export.notes, *nccl_env.notes(case), *_host_notes(case, files)]
     return LaunchFiles(files, settings, requirements, list(export.differences), notes)
+
+
+def _tuner_source(target: Target, case: Case, assignment: Assignment) -> str:
+    pricing = Pricing(case.model, case.cluster, case.job, software_named(target.software_for(case.job)))
+    rules = tuner_rules(tuned_calls(price(pricing, assignment)))
+    assert rules is not None, "network_objections refuses such a layout"
+    return render("launch/nccl_tuner.c.j2", mark=scripts.MARK, rules=rules)
 
 
 def _export_of(target: Target, case: Case, assignment: Assignment) -> Export:

@@ -26,6 +26,8 @@ def switches(target: Target, case: Case, assignment: Assignment) -> dict[str, st
         if name.endswith((".json", ".yaml")):
             found |= {key: json.dumps(value) for key, value in flattened(parse_yaml(text)).items()}
     variables = {**nccl_env.environment(case), **export.environment}
+    if nccl_env.is_tuned(case):
+        found["NCCL_TUNER_PLUGIN"] = "(the one that `planner export` writes)"
     return found | {
         name: shlex.quote(value)
         for name, value in variables.items()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from planner.plan.layout import FORCEABLE
+from planner.plan.layout import FORCEABLE, TUNED, TWO_LEVEL
 from planner.targets.target import Case
 
 # NCCL_ALGO binds every group of the process, and a call that no listed algorithm suits fails. Only these suit all.
@@ -16,7 +16,11 @@ def _nccl_name(name: str) -> str:
 
 def _forced(case: Case) -> dict[str, str]:
     choices = {op: getattr(case.layout, op) for op in FORCEABLE}
-    return {op: choice for op, choice in choices.items() if choice != "default"}
+    return {op: choice for op, choice in choices.items() if choice not in ("default", TUNED, TWO_LEVEL)}
+
+
+def is_tuned(case: Case) -> bool:
+    return any(getattr(case.layout, op) == TUNED for op in FORCEABLE)
 
 
 def is_for_communication(variable: str) -> bool:
@@ -48,6 +52,12 @@ def notes(case: Case) -> list[str]:
         found.append(
             "Any NCCL_ALGO switches the tuner of AWS's NCCL plugin off for every operation. That is not priced."
         )
+    if is_tuned(case):
+        found.append("nccl.sh builds nccl_tuner.c on each node, which needs a C compiler (CC) and NCCL 2.22 or later.")
+    if is_tuned(case) and case.cluster.fabric == "efa":
+        found.append("That tuner takes the place of the one in AWS's NCCL plugin, for every call. That is not priced.")
+    if case.layout.priority_streams:
+        found.append("High-priority streams are not priced: measure what they gain.")
     return found + [
         f"Some groups cannot run {name}, so NCCL_ALGO allows ring for {op} too, and NCCL picks between the two."
         for op, name in forced.items()

@@ -55,8 +55,9 @@ def settings_script(settings: Sequence[UserSetting]) -> str:
     return render("launch/settings.sh.j2", settings=values)
 
 
-def environment_script(environment: Mapping[str, str | Beside | None]) -> str:
-    return render("launch/nccl.sh.j2", mark=MARK, lines=_assignments(environment))
+def environment_script(environment: Mapping[str, str | Beside | None], tuner: str | None) -> str:
+    """`tuner` is the source file of a tuner plugin, which the script builds and loads."""
+    return render("launch/nccl.sh.j2", mark=MARK, lines=_assignments(environment), tuner=tuner)
 
 
 def launch_script(case: Case, export: Export, title: str, *, checked_version: str | None = None) -> str:

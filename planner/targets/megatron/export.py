@@ -123,6 +123,8 @@ def _parallel_flags(case: Case, shape: Architecture, assignment: Assignment) -> 
         yield ("--sequence-parallel",)
     if layout.overlap_tp:
         yield ("--tp-comm-overlap",)
+    if layout.priority_streams:
+        yield "--high-priority-stream-groups", "tp", "cp", "pp", "ep", "ep_tp"
     if layout.rank_order != DEFAULT_RANK_ORDER:
         yield ("--use-tp-pp-dp-mapping",)
     if layout.dispatcher == "deepep":

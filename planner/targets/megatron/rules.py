@@ -265,7 +265,7 @@ MEGATRON = Target(
         "in_network": ("none", "shards", "replicas"),
         "compression": ("none", "bf16"),
     },
-    accepts={"loss": ("plain",)},
+    accepts={"priority_streams": (True,), "loss": ("plain",)},
     per_layer="leading",
     uneven_stages=True,
     builds_towers=False,

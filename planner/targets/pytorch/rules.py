@@ -94,7 +94,9 @@ PYTORCH = Target(
         "compression": ("none", "bf16", "fp16", "powersgd"),  # its 8-bit hook raises IndexError on gloo
         "sync": ("synchronous", "local-sgd", "diloco"),
     },
+    accepts={"priority_streams": (True,)},
     per_layer="free",
+    hooks_ddp=True,
     uneven_stages=True,
     empty_end_stages=lambda layout: False,
     job_rules=(
@@ -121,6 +123,7 @@ PYTORCH = Target(
         shared_rules.fsdp_shards_over_cp,
         shared_rules.buckets_belong_to_ddp,
         lossy_rules.hooks_belong_to_ddp,
+        lossy_rules.two_levels_are_a_ddp_hook,
         lossy_rules.listed_buckets_belong_to_ddp,
         lossy_rules.copies_train_apart,
         shared_rules.process_wide_in_network,

@@ -6,11 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from planner.cost.network.collectives import forceable
-from planner.cost.network.nccl_algorithms import ALGORITHMS
-from planner.cost.network.process_groups import BEST, FORCED_OPS
+from planner.cost.network.process_groups import FORCED_OPS
 from planner.cost.step import Step, price
-from planner.plan.layout import RANK_ORDERS, Layout
+from planner.plan.layout import RANK_ORDERS, TWO_LEVEL, Layout
 from planner.targets.registry import objections
 from planner.targets.target import Case, Target
 
@@ -20,7 +18,6 @@ _NEEDS = {
     "priority": "traffic classes that put other traffic ahead of the gradients",
     "rank_order": "another order of the ranks",
     "in_network": "in-network reduction for more groups",
-    "tuner": "an algorithm for each call, from an NCCL tuner plugin",
     "two_level": "two-level collectives, which NCCL lacks",
 }
 
@@ -29,21 +26,10 @@ _NEEDS = {
 class UnusedGain:
     """Each is taken alone, so they do not add up."""
 
-    kind: str  # priority, rank_order, in_network, tuner or two_level
+    kind: str  # priority, rank_order, in_network or two_level
     needs: str
     step_time_s: float
     gain: float  # the share of the plan's step that it would save
-
-
-def _needs_tuner(step: Step, op: str) -> bool:
-    """Whether the best algorithm for each call beats any one that NCCL_ALGO could force on them all."""
-    calls = [call for call in step.calls(step.slowest) if call.op == op and call.algorithm != "in-network"]
-    everywhere = [name for name in ALGORITHMS if all(name in forceable(call.group.span, op) for call in calls)]
-
-    def total_s(algorithm: str) -> float:
-        return sum(call._replace(algorithm=algorithm).time_s for call in calls)
-
-    return total_s(BEST) < (1 - SMALLEST_GAIN) * min(map(total_s, ["default", *everywhere]))
 
 
 def _trials(step: Step) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -53,8 +39,9 @@ def _trials(step: Step) -> Iterator[tuple[str, dict[str, Any]]]:
         yield "rank_order", {"rank_order": order}
     for groups in ("shards", "replicas", "both") if cluster.in_network_groups else ():
         yield "in_network", {"in_network": groups}
-    yield "tuner", {op: BEST for op in FORCED_OPS if _needs_tuner(step, op)}
-    yield "two_level", dict.fromkeys(FORCED_OPS, "two-level")
+    used = {call.op for call in step.calls(step.slowest)}
+    if layout.all_reduce != TWO_LEVEL:
+        yield "two_level", {op: TWO_LEVEL for op in FORCED_OPS if op in used}
 
 
 def _switches_suffice(step: Step) -> bool:
@@ -75,7 +62,7 @@ def unused_gains(step: Step, target: Target) -> list[UnusedGain]:
 
     for kind, keys in _trials(step) if pricing.cluster.devices > pricing.cluster.domain_devices else ():
         layout = replace(step.layout, **keys)
-        if layout != step.layout and (kind in ("tuner", "two_level") or refused(layout)):
+        if layout != step.layout and (TWO_LEVEL in (layout.all_gather, layout.reduce_scatter) or refused(layout)):
             trial = price(pricing, replace(step.assignment, layout=layout))
             if trial.fits() >= step.fits() and (kind != "in_network" or _switches_suffice(trial)):
                 best[kind] = min(trial.time_s, best.get(kind, trial.time_s))

@@ -9,7 +9,7 @@ from planner import __version__
 from planner.cluster.load import assumptions
 from planner.cost import confidence
 from planner.cost.memory.overhead import GIB
-from planner.cost.network.collectives import chosen_algorithm
+from planner.cost.network.collectives import chosen_algorithm, resolved
 from planner.cost.network.process_groups import Call
 from planner.cost.pricing import Pricing
 from planner.cost.software import software_named
@@ -117,7 +117,7 @@ def _collective(calls: list[Call]) -> Collective:
         traffic=main.traffic,
         op=main.op,
         algorithm=chosen_algorithm(main.group.span, main.op, main.size_bytes, main.algorithm),
-        forced=main.algorithm != "default",
+        forced=resolved(main.group.span, main.op, main.size_bytes, main.algorithm) != "default",
         link=main.group.span.link,
         ranks=main.group.ranks,
         bytes=round(sum(call.size_bytes * call.times for call in calls) / times),

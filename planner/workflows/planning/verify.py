@@ -120,7 +120,7 @@ def _notes(plan: Plan, small: StandIn | None, trial: Trial | None) -> Iterator[s
 def _recipe(step: Step) -> Recipe:
     from planner.runtime.apply.parallel import Recipe
 
-    return Recipe(step.pricing.model, step.pricing.job, step.assignment)
+    return Recipe(step.pricing.model, step.pricing.job, step.assignment, step.pricing.cluster.devices_per_node)
 
 
 def _run_trial(small: StandIn, timeout_s: float, result: Verified) -> None:
