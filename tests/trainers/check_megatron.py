@@ -104,10 +104,14 @@ def check(case):
     same(batches.get() * layout.dp * layout.micro_batch, case.job.global_batch, "the global batch")
     rounds = config.virtual_pipeline_model_parallel_size
     parallel_state.set_virtual_pipeline_model_parallel_world_size(rounds)
-    built = []
-    for turn, stage in product(range(rounds) if rounds else [None], range(layout.pp)):
-        parallel_state.set_pipeline_model_parallel_rank(stage)
-        built.append(get_num_layers_to_build(config, turn, stage) + flags.get("decoder_num_layers", 0))
+    if pattern := flags.get("hybrid_layer_pattern"):  # a block of compressed attention is two of its layers
+        built = [len(chunk) // (1 + bool(config.csa_compress_ratios)) for chunk in pattern.split("|")]
+        same(len(built), layout.pp * (rounds or 1), "chunks")
+    else:
+        built = []
+        for turn, stage in product(range(rounds) if rounds else [None], range(layout.pp)):
+            parallel_state.set_pipeline_model_parallel_rank(stage)
+            built.append(get_num_layers_to_build(config, turn, stage) + flags.get("decoder_num_layers", 0))
     same(built, case.blocks, "blocks per chunk")
     check_process_groups(case, flags, config)
 

@@ -40,6 +40,11 @@ MODELS = (
     "llama-3.1-8b", "qwen3-30b-a3b", "gpt2", "deepseek-v3", "llama-3.2-1b", "mixtral-8x7b", "qwen3-8b", "gpt-oss-20b",
     "mistral-7b", "qwen2.5-7b", "gemma-2-9b", "bert-large", "t5-small", "phi-3-mini", "resnet-50", "llama-2-7b",
 )  # fmt: skip
+# At their full depth, and for Megatron alone, whose check builds no model.
+RECENT = (
+    "nemotron-3-nano", "qwen3.5-35b-a3b", "deepseek-v4-flash", "glm-5", "glm-4.5-air", "llama-4-scout",
+    "nemotron-h-56b", "deepseek-v3.2",
+)  # fmt: skip
 JOBS = (
     {}, {}, {}, {"precision": "fp16"}, {"precision": "fp32"}, {"precision": "fp8"}, {"compile": True},
     {"optimizer": "sgd"}, {"optimizer": "muon"}, {"optimizer": "adafactor"}, {"optimizer": "adamw-8bit"},
@@ -105,8 +110,10 @@ def draw_layout(rng, target, model):
 def seeded_cases(name, count, release=None):
     """Each accepted model in turn, with a drawn job and layout."""
     target, rng, found, turn = TARGETS[name], random.Random(name), 0, 0
+    names = MODELS + RECENT * (name == "megatron")
     while found < count:
-        model, turn = shortened(MODELS[turn % len(MODELS)], rng.choice((8, 10))), turn + 1
+        chosen, turn = names[turn % len(names)], turn + 1
+        model = load_model(chosen) if chosen in RECENT else shortened(chosen, rng.choice((8, 10)))
         plain = {"precision": "bf16", "seq_len": model.default_seq_len, "trainer_version": release}
         keys = plain | rng.choice(JOBS)
         if any(target.job_objections(model, cluster_of("dgx-h100", 8), Job(**keys))):
