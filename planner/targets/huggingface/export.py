@@ -35,6 +35,7 @@ HEADS = {
 }
 # Families that AutoModelForCausalLM does not know.
 OWN_CLASSES = {"kimi_k2": "DeepseekV3ForCausalLM", "mistral4": "Mistral4ForCausalLM"}
+MAX_FLASH_HEAD_DIM = 256
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
@@ -106,13 +107,22 @@ def attention_implementation(case: Case, software: str) -> str | None:
     attentions, kernel = case.model.attentions, attention_kernel(case, software)
     if not attentions or (kernel != "unfused" and any(each.bias for each in attentions)):
         return None
-    if kernel in ("unfused", "flash3"):
-        return "eager" if kernel == "unfused" else "flash_attention_3"
+    if kernel == "unfused" or any(each.score_bytes is not None for each in attentions):
+        return "eager"
+    if any(op.sparsity for body in case.model.bodies for op in body.ops):
+        return None
+    # FlashAttention has no chunks, no heads as wide as Gemma 4's, and no mask that lets an image's tokens see ahead.
+    has_flash = not any(each.chunked or each.head_dim > MAX_FLASH_HEAD_DIM for each in attentions)
+    has_flash &= not (case.model.media and model_type(case.model).startswith("gemma"))
+    if kernel == "flash3" and has_flash:
+        return "flash_attention_3"
     if any(each.sinks for each in attentions):
         return "flex_attention"
     seq_len = case.job.seq_len or 0
     # PyTorch's own kernel takes a window only as a full mask, and has no soft cap.
     special = any(each.softcap or (each.window or seq_len) < seq_len for each in attentions)
+    if special and not has_flash:
+        return "flex_attention"
     return "flash_attention_2" if special and kernel != "flash1" and case.job.precision != "fp32" else "sdpa"
 
 
@@ -123,6 +133,8 @@ def files(
     job, (auto_class, task) = case.job, _head(case)
     blocks = [layer.module for layer in case.model.layers if layer.role == "block"]
     recomputed = parts.recomputed_blocks(case, assignment) if recomputes_in_code(case) else {}
+    attention = attention_implementation(case, software)
+    has_sound = any(media.kind == "audio" for media in case.model.media)  # such a tower has only its own attention
     code = render(
         "huggingface/planned.py.j2",
         job=job,
@@ -130,7 +142,7 @@ def files(
         ranks_per_node=case.cluster.devices_per_node,
         powersgd={"matrix_approximation_rank": POWERSGD_RANK, "start_powerSGD_iter": POWERSGD_WARMUP_STEPS},
         auto_class=auto_class if case.model.config else None,
-        attention=attention_implementation(case, software),
+        attention={"text_config": attention} if attention == "flex_attention" and has_sound else attention,
         compute_dtype=DTYPES[job.precision or "bf16"],
         last_frozen=blocks[min(job.frozen_layers, len(blocks)) - 1] if job.frozen_layers else None,
         frozen_towers=frozen_towers(case.model, job),
@@ -158,7 +170,8 @@ def requirements(case: Case, software: str) -> Iterator[Requirement]:
         Requirement("flash-attn", "flash_attn"): attention == "flash_attention_2",
         Requirement("flash-attn-3", "flash_attn_interface"): attention == "flash_attention_3",
     }
-    return filter(needed.get, needed)
+    yield from filter(needed.get, needed)
+    yield from parts.scan_kernels(case.model)
 
 
 def differences(case: Case, software: str) -> Iterator[str]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from planner.cost.software import software_named
+from planner.model.graph import Model
 from planner.plan.activations import Recompute
 from planner.plan.job import AttentionKernel
 from planner.plan.layout import Assignment
@@ -93,6 +94,18 @@ def recomputed_blocks(case: Case, assignment: Assignment) -> dict[int, Recompute
 def attention_kernel(case: Case, software: str) -> AttentionKernel:
     """The kernel that the plan was priced with."""
     return case.job.attention or software_named(software).attention_on(case.cluster.device)
+
+
+def scan_kernels(model: Model) -> list[Requirement]:
+    """The packages that the recurrent layers were priced with. Without them transformers runs a slow loop."""
+    kinds = {op.kind for body in model.bodies for op in body.ops}
+    packages = {
+        Requirement("mamba-ssm", "mamba_ssm"): {"ssd", "selective_scan"},
+        Requirement("flash-linear-attention", "fla"): {"delta_rule", "channel_delta_rule"},
+        Requirement("causal-conv1d", "causal_conv1d"): {"causal_conv"},
+    }
+    has_convolution = "causal_conv" in kinds  # RWKV's and Griffin's scans have none, and no package
+    return [package for package, served in packages.items() if has_convolution and served & kinds]
 
 
 def gradient_bytes(precision: str | None, software: str) -> int:

@@ -10,7 +10,7 @@ from planner.model.dimensions import Architecture
 from planner.plan.layout import DEFAULT_RANK_ORDER, Assignment
 from planner.targets.launch import parts
 from planner.targets.launch.parts import Export, Requirement, UserSetting, attention_kernel, gradient_bytes
-from planner.targets.megatron.mixer_flags import Flag, block_symbols, hybrid_pattern, mixer_requirements
+from planner.targets.megatron.mixer_flags import Flag, block_symbols, hybrid_pattern, sparse_kernels
 from planner.targets.megatron.model_flags import model_differences, model_flags
 from planner.targets.megatron.releases import release_of
 from planner.targets.megatron.rules import (
@@ -214,7 +214,8 @@ def _requirements(case: Case, shape: Architecture) -> Iterator[Requirement]:
         yield Requirement("flash-attn-3", "flash_attn_3")
     elif flash:
         yield Requirement("flash-attn", "flash_attn")
-    yield from mixer_requirements(shape)
+    yield from parts.scan_kernels(case.model)
+    yield from sparse_kernels(shape)
     if case.layout.dispatcher == "deepep":
         yield Requirement("deep-ep", "deep_ep")
     if case.job.optimizer == "muon":

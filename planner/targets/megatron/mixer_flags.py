@@ -116,12 +116,7 @@ def _compressed_flags(shape: Architecture, keys: Keys) -> Iterator[Flag]:
     yield "--mhc-sinkhorn-iterations", keys.count("hc_sinkhorn_iters", 20)
 
 
-def mixer_requirements(shape: Architecture) -> Iterator[Requirement]:
-    if (recurrent := _recurrent(shape)) and recurrent.kind == "ssd":
-        yield Requirement("mamba-ssm", "mamba_ssm")
-        yield Requirement("causal-conv1d", "causal_conv1d")
-    elif recurrent:
-        yield Requirement("flash-linear-attention", "fla")
+def sparse_kernels(shape: Architecture) -> Iterator[Requirement]:
     if shape.indexer:
         yield Requirement("fast-hadamard-transform", "fast_hadamard_transform")
     if shape.compressed:

@@ -5,7 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from planner.plan.layout import Assignment
-from planner.targets.launch.parts import RUN_SETTINGS, Beside, Export, Requirement, UserSetting, hub_id_of, render
+from planner.targets.launch.parts import (
+    RUN_SETTINGS,
+    Beside,
+    Export,
+    Requirement,
+    UserSetting,
+    hub_id_of,
+    render,
+    scan_kernels,
+)
 from planner.targets.target import Case
 
 SCRIPT_FILE = "train.py"
@@ -27,7 +36,7 @@ def export(case: Case, assignment: Assignment) -> Export:
         settings=(*_weights(case), *RUN_SETTINGS) if has_config else RUN_SETTINGS,
         environment={"CUDA_DEVICE_MAX_CONNECTIONS": None},
         trainer=Requirement("torch", "torch"),
-        requirements=list(filter(needed.get, needed)),
+        requirements=[*filter(needed.get, needed), *scan_kernels(case.model) * has_config],
         notes=list(_notes(case, has_config=has_config)),
     )
 
