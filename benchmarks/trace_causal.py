@@ -11,10 +11,10 @@ import sys
 import time
 
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CLASSES
 
 from planner import PlannerError
-from planner.runtime import hf_module
 from planner.runtime.trace.trace import trace_config
 
 LEAST_SHARE = 0.9
@@ -35,21 +35,35 @@ def config_of(family: str) -> dict[str, object]:
     return {"model_type": family, "architectures": [CLASSES[family]]}
 
 
+def built_parameters(family: str) -> int:
+    """By transformers alone."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family))
+    return sum(each.numel() for each in model.parameters())
+
+
 def outcome(family: str) -> tuple[str, float, str]:
     """Whether it is exact, unbuilt or failed; the seconds; and the cause or a remark."""
     signal.signal(signal.SIGPROF, give_up)
     signal.setitimer(signal.ITIMER_PROF, GIVE_UP_S)
     start = time.process_time()
+    cause = ""
     try:
         model = trace_config(config_of(family), family).model
-    except (PlannerError, TooSlow) as error:
-        cause = getattr(error, "message", f"over {GIVE_UP_S} s")
-        return UNBUILT if "cannot build" in cause else "failed", time.process_time() - start, cause
+    except PlannerError as error:
+        cause = error.message
+    except TooSlow:
+        cause = f"over {GIVE_UP_S} s"
     except Exception as error:
-        return "failed", time.process_time() - start, f"a fault of the tracer: {error!r}"
+        cause = f"a fault of the tracer: {error!r}"
+    signal.setitimer(signal.ITIMER_PROF, 0)
     seconds = time.process_time() - start
-    with torch.device("meta"):
-        built = sum(each.numel() for each in hf_module.build(config_of(family)).parameters())
+    try:
+        built = built_parameters(family)
+    except Exception as error:
+        return UNBUILT, seconds, f"transformers cannot build its default config: {error!r}"
+    if cause:
+        return "failed", seconds, cause
     if model.parameters != built:
         return "failed", seconds, f"{model.parameters:,} parameters, not {built:,}"
     idle = model.idle_parameters / built

@@ -46,8 +46,14 @@ def build(config: Mapping[str, Any], dtype: torch.dtype = torch.float32, *, eage
         settings.use_cache = settings.get_text_config().use_cache = False
         for name in [each for each in vars(settings) if each.endswith("layerdrop")]:  # every rank must run every layer
             setattr(settings, name, 0.0)
-        classes = (getattr(transformers, str(name), None) for name in [*(keys.get("architectures") or ()), *usual])
-        chosen = next(each for each in classes if isinstance(settings, getattr(each, "config_class", None) or ()))
+        named = (getattr(transformers, str(name), None) for name in keys.get("architectures") or ())
+        fitting = (
+            (each, part)
+            for each in named
+            for part in (settings, getattr(settings, "text_config", None))  # a class may be the decoder alone
+            if isinstance(part, getattr(each, "config_class", None) or ())
+        )
+        chosen, settings = next(fitting, None) or (getattr(transformers, usual[0]), settings)
         options = {"attn_implementation": "eager"} if eager_attention else {}
         model: nn.Module = chosen._from_config(settings, dtype=dtype, **options)  # type: ignore[union-attr]
     except Exception as error:
@@ -89,6 +95,7 @@ def example_inputs(
     dtype, inputs = next(model.parameters()).dtype, {}
     if "input_ids" in takes or "decoder_input_ids" in takes:
         limit = _first(text, "max_target_positions", "max_position_embeddings", "max_seq_len")
+        limit = max(limit or 0, 0)  # -1 says that there is none
         limit = (
             limit - 2 if "roberta" in settings.model_type else limit or (512 if settings.is_encoder_decoder else 2048)
         )

@@ -11,7 +11,14 @@ from torch.utils._pytree import tree_flatten
 
 # The first of a kind may differ from the rest in what it saves, as when all of them read one encoder's output.
 TRACED_OF_A_KIND = 2
-_PLACES = ("layer_id", "layer_number", "layer_num", "index", "idx")  # how the name of a block's place ends
+_PLACES = (
+    "layer_id",
+    "layer_number",
+    "layer_num",
+    "source_layer",
+    "index",
+    "idx",
+)  # how the name of a block's place ends
 
 
 def kinds_of_blocks(model: nn.Module) -> dict[nn.Module, Hashable]:
@@ -21,7 +28,7 @@ def kinds_of_blocks(model: nn.Module) -> dict[nn.Module, Hashable]:
         block: (id(stack), _settings(block), _listed(block, index, len(stack)))
         for stack in _stacks(model)
         for index, block in enumerate(stack)
-        if all(uses[id(each)] == 1 for each in block.parameters())
+        if any(True for _ in block.children()) and all(uses[id(each)] == 1 for each in block.parameters())
     }
 
 
@@ -70,4 +77,5 @@ def _listed(block: nn.Module, index: int, count: int) -> Hashable:
     """The block's entries in those lists of its config that have one for each block."""
     configs = {id(config): config for module in block.modules() if (config := vars(module).get("config"))}
     lists = (value for config in configs.values() for value in vars(config).values() if isinstance(value, list | tuple))
-    return tuple(_plain(each[index]) for each in lists if len(each) == count)
+    entries = (each[index] for each in lists if len(each) == count)
+    return tuple("its own place" if type(each) is int and each == index > 1 else _plain(each) for each in entries)
