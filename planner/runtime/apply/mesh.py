@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -27,7 +28,7 @@ def mesh_of(layout: Layout, device: torch.device) -> Mesh:
     data = {"copies": layout.dp // dp_shards, "dp_shards": dp_shards}
     outer = {"pp": layout.pp} | data if layout.rank_order == DEFAULT_RANK_ORDER else data | {"pp": layout.pp}
     axes = outer | {"cp": layout.cp, "tp": layout.tp}
-    options = {}
+    options: dict[int | str, Any] = {}
     if layout.priority_streams and dist.get_backend() == "nccl":
         options = {axis: dist.ProcessGroupNCCL.Options(is_high_priority_stream=True) for axis in ("pp", "cp", "tp")}
     whole = init_device_mesh(device.type, tuple(axes.values()), mesh_dim_names=tuple(axes), backend_override=options)

@@ -256,7 +256,8 @@ class Parallel:
         if self._layout.cp > 1:
             inputs["num_items_in_batch"] = inputs["num_items_in_batch"][0]
         casts = not self._layout.zero and self._dtype != torch.float32
-        with torch.autocast(self.device.type, self._dtype) if casts else nullcontext():
+        # Its cache would keep a 16-bit copy of each recomputed block's weights until the forward pass ends.
+        with torch.autocast(self.device.type, self._dtype, cache_enabled=False) if casts else nullcontext():
             return self._loss(call(model, inputs), target) * self._loss_scale
 
     def _accumulated(self, flat: dict[str, Any]) -> list[Tensor]:

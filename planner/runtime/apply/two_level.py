@@ -6,6 +6,7 @@ It needs only PyTorch, and exports carry a copy of it.
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -14,14 +15,14 @@ def register(model: DistributedDataParallel, ranks_per_node: int) -> None:
     ranks = dist.get_world_size()
     device = next(model.parameters()).device
     nodes = (ranks // ranks_per_node, ranks_per_node)
-    across, inside = dist.init_device_mesh(device.type, nodes).get_all_groups()
+    across, inside = init_device_mesh(device.type, nodes).get_all_groups()
     streams = torch.get_device_module(device)
     stream = streams.Stream()  # on it the three calls wait for each other, and the backward pass for none of them
 
-    def average(state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    def average(state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:  # type: ignore[name-defined]
         gradients = bucket.buffer().div_(ranks)
         left_over = len(gradients) % ranks_per_node
-        even, rest = gradients.split([len(gradients) - left_over, left_over])  # type: ignore[no-untyped-call]
+        even, rest = gradients.split([len(gradients) - left_over, left_over])
         averaged: torch.futures.Future[Tensor] = torch.futures.Future(devices=[] if device.type == "cpu" else [device])
         stream.wait_stream(streams.current_stream())
         with streams.stream(stream):
