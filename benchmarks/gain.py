@@ -6,6 +6,9 @@ python benchmarks/gain.py [--by-block]
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
+from itertools import product
+from statistics import median
 
 import planner
 from planner.plan.describe import layout_text
@@ -24,17 +27,9 @@ CASES = (
     ("llama-3.1-70b", "dgx-h100", 16, 8192, 512),
     ("llama-3.1-70b", "dgx-h100", 4, 8192, 256),
 )
-# Fine-tuning jobs on a node or a few, for the trainers whose planned.py recomputes chosen blocks.
-SMALL_CASES = (
-    ("llama-3.1-8b", "dgx-h100", 1, 16384, 32),
-    ("llama-3.1-8b", "aws-p4d", 1, 4096, 64),
-    ("qwen3-8b", "dgx-a100", 1, 16384, 32),
-    ("qwen3-32b", "dgx-h100", 2, 8192, 64),
-    ("gemma-2-9b", "dgx-h100", 1, 8192, 64),
-    ("mistral-7b", "aws-p4d", 2, 8192, 64),
-    ("llama-3.1-70b", "dgx-h100", 4, 8192, 128),
-    ("llama-3.1-70b", "dgx-a100", 8, 4096, 256),
-)
+# For the trainers whose planned.py recomputes chosen blocks: each model on so many nodes, at each length and cluster.
+NODES = {"llama-3.1-8b": (1, 2), "gemma-2-9b": (1, 2), "qwen3-32b": (2, 4), "llama-3.1-70b": (4, 8)}
+SEQ_LENS, CLUSTERS, SEQUENCES_PER_NODE = (4096, 8192), ("dgx-h100", "dgx-a100"), 64
 BY_BLOCK = ("accelerate", "deepspeed", "torchtitan")
 
 
@@ -44,23 +39,26 @@ def gain_text(plan: planner.Plan) -> str:
     return f"{uniform_s / plan.prediction.step_time_s - 1:.1%}" if uniform_s else "no uniform layout fits"
 
 
-def by_block_text(target: str, model: str, cluster: str, nodes: int, seq_len: int, batch: int) -> str:
-    """The gain over the trainer's best plan that recomputes all blocks alike, and how that plan does."""
-    keys = {"nodes": nodes, "seq_len": seq_len, "global_batch": batch, "target": target}
-    try:
-        plan = planner.recommend(model, cluster, **keys)
-        alike = planner.recommend(model, cluster, **keys, fix={"recompute": list(TARGETS[target].values("recompute"))})
-    except planner.PlannerError:
-        return "no plan"
-    return f"{alike.prediction.step_time_s / plan.prediction.step_time_s - 1:.1%} over {alike.layout.recompute}"
+def gains_by_block(target: str) -> Iterator[tuple[str, float]]:
+    """For each job that fits: how the best plan that treats all blocks alike recomputes, and the gain over it."""
+    alike = {"recompute": list(TARGETS[target].values("recompute"))}
+    for model, counts in NODES.items():
+        for nodes, seq_len, cluster in product(counts, SEQ_LENS, CLUSTERS):
+            keys = {"nodes": nodes, "seq_len": seq_len, "global_batch": SEQUENCES_PER_NODE * nodes, "target": target}
+            try:
+                plan, uniform = (planner.recommend(model, cluster, **keys, fix=fix) for fix in ({}, alike))
+            except planner.PlannerError:
+                continue
+            yield uniform.layout.recompute, uniform.prediction.step_time_s / plan.prediction.step_time_s - 1
 
 
 def by_block() -> None:
-    print(f"| model | cluster | tokens | {' | '.join(BY_BLOCK)} |\n|---|---|---|---|---|---|")
-    for case in SMALL_CASES:
-        model, cluster, nodes, seq_len, _ = case
-        gains = " | ".join(by_block_text(target, *case) for target in BY_BLOCK)
-        print(f"| {model} | {nodes} × {cluster} | {seq_len} | {gains} |", flush=True)
+    print("| trainer | jobs | that recompute all blocks | of those, gain 4% | median | most |\n" + "|---" * 6 + "|")
+    for target in BY_BLOCK:
+        jobs = list(gains_by_block(target))
+        gains = [gain for recompute, gain in jobs if recompute != "none"]
+        counts = f"{len(jobs)} | {len(gains)} | {sum(gain >= 0.04 for gain in gains)}"
+        print(f"| {target} | {counts} | {median(gains):.1%} | {max(gains):.1%} |", flush=True)
 
 
 def main() -> None:
