@@ -137,7 +137,8 @@ def _mark_unchosen(nodes: list[Node], first: Node) -> list[Node]:
         views = (node.output, *node.reads)
         return any(view.value.is_activation and view.tensor.numel() == rows.numel() for view in views)
 
-    wide = [node for node in around if first.call in node.call.lineage() or has_all_rows(node)]
+    # A shared expert, in a module of its own, may happen to be as wide as all the rows.
+    wide = [node for node in around if first.call in node.call.lineage() or (node.call is outer and has_all_rows(node))]
     for node in wide:
         node.share = choice.args[1] / len(rows)
     return wide
