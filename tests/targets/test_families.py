@@ -35,6 +35,7 @@ def test_a_wrapped_decoder_keeps_its_own_routing_and_rope(save, exported):
     [
         ("qwen3-vl-8b", "megatron", ("--set", "job.images=1"), "job.images=0"),
         ("qwen3-vl-8b", "torchtitan", ("--set", "job.images=1"), "job.images=0"),
+        ("qwen3-vl-8b", "pytorch", ("--fix", "pp=2"), "towers"),
         ("llama-4-scout", "megatron", ("--seq-len", 16384), "attention in chunks"),
         ("minimax-m2.5", "megatron", (), "a norm over all heads"),
         ("nemotron-h-56b", "torchtitan", (), "no layers for"),

@@ -55,6 +55,8 @@ def _tp_suits_the_code(case: Case) -> str | None:
 def _pp_needs_a_chain(case: Case) -> str | None:
     if case.layout.pp > 1 and not case.model.chained:
         return f"A stage takes one tensor from the one before, and {case.model.name}'s blocks need more. Use pp=1."
+    if case.layout.pp > 1 and case.model.media:
+        return f"Every stage runs the code before the blocks, and so would run {case.model.name}'s towers. Use pp=1."
     return None
 
 
