@@ -18,10 +18,13 @@ from planner.targets.target import PartialLayout
 
 
 def partial_layouts_of(space: Space) -> list[PartialLayout]:
+    def switches(partial: PartialLayout) -> list[PartialLayout]:
+        return [each for graphs in space.graph_kinds() for each in space.switches(partial, graphs)]
+
     partials = list(space.tensor_degrees(space.root))
     for level in (
         space.context_degrees, space.pipeline_degrees, space.expert_degrees, space.sharding_kinds,
-        space.micro_batches, space.switches, space.shardings, space.schedules,
+        space.micro_batches, switches, space.shardings, space.schedules,
     ):  # fmt: skip
         partials = [child for partial in partials for child in level(partial)]
     late = {"bucket_mib": 0, "buckets": "", "priority": False, "priority_streams": False}

@@ -1,6 +1,6 @@
 """Fits the training cost model's constants to measured runs, and scores each source when it is left out.
 
-    python benchmarks/fit.py FOLDER [--write] [--plot docs/accuracy.png]
+    python benchmarks/fit.py FOLDER... [--write] [--plot docs/accuracy.png]
 
 Every source weighs the same. Errors are taken in the logarithm, under a loss that outliers cannot pull far, and each
 constant is held near what physics or a published benchmark suggests. Each source may be a little faster or slower
@@ -38,7 +38,7 @@ INF = float("inf")
 PRIORS = {
     "sustained": (0.95, 0.05, 0, 1),
     "hopper_sustained": (0.9, 0.1, 0, 1),
-    "blackwell_sustained": (0.85, 0.1, 0, 1),
+    "blackwell_flops_per_joule": (1.3e12, 0.15, 0, INF),
     "turing_sustained": (0.85, 0.15, 0, 1),
     "cdna2_sustained": (0.85, 0.15, 0, 1),
     "kernel_s": (3e-6, 0.4, 0, INF),
@@ -46,6 +46,10 @@ PRIORS = {
     "matmul_traffic": (0.2, 0.5, 0, 1),
     "misaligned": (2.5, 0.3, 1, INF),
     "fp8_rate": (0.85, 0.1, 0, 1),
+    "fp4_rate": (0.8, 0.2, 0, 1),
+    "hardware_scaled_rate": (0.92, 0.08, 0, 1),
+    "grouped_rate": (0.85, 0.15, 0, 1),
+    "scan_slowdown": (2, 0.5, 1, INF),
     "streaming": (0.8, 0.15, 0, 0.92),
     "softmax_streaming": (0.7, 0.25, 0, 0.92),
     "flash1_rate": (0.5, 0.25, 0, 1),
@@ -53,16 +57,22 @@ PRIORS = {
     "flash3_rate": (0.95, 0.1, 0, 1.1),
     "old_mma_rate": (0.62, 0.15, 0, 1),
     "score_flops": (60, 0.5, 0, INF),
+    "blackwell_score_flops": (180, 0.5, 0, INF),
+    "fp8_attention_rate": (1.5, 0.2, 1, 2),
     "edge_keys": (200, 0.5, 0, INF),
     "launch_s": (1.2e-5, 0.3, 0, INF),
     "sharding_launch_s": (4e-4, 0.4, 0, INF),
     "recorded_launches": (1.5, 0.2, 1, INF),
     "wrapped_launch_s": (3e-5, 0.25, 0, INF),
+    "expert_launch_s": (1.5e-5, 0.5, 0, INF),
     "collective_launch_s": (6e-5, 0.4, 0, INF),
+    "expert_sync_s": (3e-4, 0.7, 0, INF),
     "micro_batch_s": (3e-4, 0.7, 0, INF),
     "step_s": (5e-3, 0.7, 0, INF),
     "contention": (1, 0.4, 0, INF),
     "tp_overlap_loss": (0.4, 0.3, 0, 1),
+    "expert_overlap_loss": (0.3, 0.5, 0, 1),
+    "dispatch_slowdown": (1, 0.3, 0, INF),
     "rendezvous": (0.02, 0.7, 0, INF),
     "nvlink_slowdown": (1.05, 0.1, 1, INF),
     "pcie_slowdown": (1.2, 0.2, 1, INF),
@@ -71,6 +81,7 @@ PRIORS = {
     "jitter": (0.01, 0.5, 0, INF),
     "slack": (0.1, 0.4, 0, INF),
     "state_slack": (0.04, 0.4, 0, INF),
+    "engine_slack": (0.6, 0.5, 0, 1),
     "lingering": (3, 0.3, 0, INF),
     "slack_gib": (0.7, 0.5, 0, INF),
     "context_gib": (0.7, 0.2, 0, INF),
@@ -97,9 +108,13 @@ class Measured(NamedTuple):
     verdict: int  # 1 if it ran out of memory, -1 if it surely fitted as described, 0 if that is in doubt
 
 
-def measured_runs(folder: Path) -> list[Measured]:
+def measured_runs(folders: list[Path]) -> list[Measured]:
+    """A measurement that two files have is taken from the one that names the other, which has more settings."""
+    paths = [path for folder in folders for path in sorted(folder.glob("*.jsonl"))]
+    rows = [row for path in (*paths, OWN_RUNS) for row in read_rows(path)]
+    repeated = {row["source"].get("same_run_as") for row in rows}
     found = []
-    for row in (row for path in (*sorted(folder.glob("*.jsonl")), OWN_RUNS) for row in read_rows(path)):
+    for row in (row for row in rows if row["id"] not in repeated):
         seen = row["measured"]
         verdict = 1 if seen["oom"] else -("layout.recompute" not in row.get("assumed", ()))
         figures = (seen.get(key) or np.nan for key in ("step_time_s", "peak_memory_gib"))
@@ -236,7 +251,7 @@ def plot(rows: list[Measured], errors: Array, path: Path) -> None:
         measured = np.array([row.memory_gib if column else row.time_s for row in rows])
         for index, source in enumerate(sources):
             own = np.array([row.source == source for row in rows])
-            style = {"s": 12, "color": f"C{index % 10}", "marker": "o^"[index // 10], "linewidths": 0, "alpha": 0.7}
+            style = {"s": 12, "color": f"C{index % 10}", "marker": "o^sD"[index // 10], "linewidths": 0, "alpha": 0.7}
             panel.scatter(measured[own], measured[own] * np.exp(errors[own, column]), label=source, **style)
         ends = [np.nanmin(measured), np.nanmax(measured)]
         panel.plot(ends, ends, color="black", linewidth=0.7)
@@ -247,12 +262,12 @@ def plot(rows: list[Measured], errors: Array, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path)
+    parser.add_argument("folders", type=Path, nargs="+")
     parser.add_argument("--write", action="store_true", help="replace profiles/constants.json")
     parser.add_argument("--rounds", type=int, default=ROUNDS, help="0 keeps the constants, and only scores them")
     parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
-    rows, constants = measured_runs(arguments.folder), fitted_constants()
+    rows, constants = measured_runs(arguments.folders), fitted_constants()
     for turn in range(arguments.rounds + 1):
         logs = np.log([getattr(constants, name) for name in NAMES])
         errors = errors_of(rows, steps_of(rows, constants))

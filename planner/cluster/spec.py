@@ -132,6 +132,10 @@ class Cluster(Record):
         """Consecutive ranks that reach each other without the network."""
         return self.devices_per_node * max(1, (self.nvlink_domain or 0) // self.installed)
 
+    def in_segments(self, hosts: int) -> Cluster:
+        """The cluster as a job sees it that takes only so many hosts of each NVLink domain; 0 takes all."""
+        return self.model_copy(update={"nvlink_domain": hosts * self.installed}) if hosts else self
+
     @property
     def hashed(self) -> bool:
         """Whether switches pin each flow to one uplink (ECMP), and do not spread its packets over all."""

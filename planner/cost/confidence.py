@@ -37,9 +37,11 @@ def caveats(step: Step) -> Iterator[str]:
         "DoRA": job.dora,
         f"the {job.objective.name} task": bool(job.objective.companion),
         f"the {job.optimizer} optimizer": job.optimizer in ("muon", "adafactor") or job.updater.is_paged,
-        "offload": layout.offload != "none",
+        "offload": layout.offload != "none" or layout.offload_modules,
         f"the {layout.schedule} schedule": step.pipeline.schedule.splits_backward,
-        "overlapped or DeepEP expert traffic": layout.overlap_experts or layout.dispatcher == "deepep",
+        "the all-gather dispatcher": layout.dispatcher == "all-gather",
+        "blockwise fp8": job.precision == "fp8-blockwise",
+        "all-to-all inside a ring": layout.cp_inner > 1,
         "in-network reduction": layout.in_network != "none",
         "lossy or stale gradient exchange": (layout.compression, layout.sync) != ("none", "synchronous"),
     }

@@ -13,15 +13,20 @@ class Constants:
     # Kernels
     sustained: float  # share of a device's best matmul rate that it holds through a training step
     hopper_sustained: float  # a further share on Hopper, whose best rate is a burst above its power limit
-    blackwell_sustained: float  # the same on Blackwell
     turing_sustained: float  # the same on Turing
     cdna2_sustained: float  # the same on the MI200 series, whose two dies share one limit
+    blackwell_flops_per_joule: float  # of 16-bit matmuls in a step, over its power limit: that limit sets its pace
     kernel_s: float  # device time of an empty kernel, with the gap after it
     tail_waves: float  # waves of output tiles that a matmul leaves idle, before Hopper
     matmul_traffic: float  # share of a matmul's memory time that its arithmetic does not hide
     misaligned: float  # slowdown of a matmul with a dimension that is no multiple of 16 bytes
     fp8_rate: float  # share of the 8-bit peak that is reached, relative to the 16-bit share
+    fp4_rate: float  # the same of the 4-bit peak
+    hardware_scaled_rate: float  # a further share where the tensor cores apply a scale to each small block
+    software_scaled_rate: float  # the same where the kernel's code does (DeepGEMM's README: 1,350 of 1,550 TFLOP/s)
     conv_rate: float  # a convolution's rate over that of the matmul it equals
+    grouped_rate: float  # the same of a grouped matmul over experts, whose row counts are ragged
+    scan_slowdown: float  # the time of a chunked scan's Triton kernels over that of streaming their tensors
     streaming: float  # share of memory bandwidth that an elementwise kernel reaches
     softmax_streaming: float  # the same for the kernels over unfused attention's scores
     # Fused attention: its rate over the matmul rate, by kernel
@@ -30,14 +35,18 @@ class Constants:
     flash3_rate: float  # and cuDNN's
     old_mma_rate: float  # further factor for flash1 and flash2, which lack the instructions of Hopper and later
     score_flops: float  # FLOPs that a score's softmax is worth
+    blackwell_score_flops: float  # the same on Blackwell, whose tensor cores doubled and whose exponentials did not
+    fp8_attention_rate: float  # of its matmuls, over their 16-bit rate
     edge_keys: float  # keys per query that the tiles at a mask's edge and the kernel's start-up are worth
     # The host
     launch_s: float  # to issue one kernel from PyTorch
     wrapped_launch_s: float  # the same through a trainer's own autograd functions, written in Python
+    expert_launch_s: float  # for each expert in a grouped matmul that is a loop
     dtensor_launch_s: float  # added by DTensor's dispatch
     collective_launch_s: float  # to issue one collective
     sharding_launch_s: float  # to gather or reduce one layer's shards: hooks, views and copies
     recorded_launches: float  # a kernel's launch under PyTorch's checkpointing hooks, in plain launches
+    expert_sync_s: float  # the device's idle time after the host has read the experts' row counts
     host_link: float  # share of the link to the host that copies reach while all of a node's devices use it
     micro_batch_s: float  # per pass of a chunk: the engine's bookkeeping and its waits for the device
     step_s: float  # per step: the loss's and the gradient norm's reductions, logging
@@ -45,6 +54,8 @@ class Constants:
     contention: float  # compute time lost per second of hidden communication, over the share of SMs that it takes
     staging_contention: float  # the same per second that it copies through the host; `shi_study.py --fit` sets it
     tp_overlap_loss: float  # share of a tensor-parallel collective that stays exposed when split under its matmul
+    expert_overlap_loss: float  # the same of the experts' exchange, under another micro-batch's compute
+    dispatch_slowdown: float  # an exchange's time in a dispatcher's own kernels, over NCCL's for the same bytes
     rendezvous: float  # wait of a blocking collective for its slowest rank, as a share of the compute since the last
     nvlink_slowdown: float  # a collective's time in training over its time in a benchmark, on NVLink or xGMI
     pcie_slowdown: float  # the same over PCIe, which the ranks' other traffic shares
@@ -54,6 +65,7 @@ class Constants:
     # Memory
     slack: float  # share by which the allocator's reserve exceeds the activations and temporaries in it
     state_slack: float  # the same for weights, gradients and optimizer state
+    engine_slack: float  # a factor on both under Transformer Engine, whose tensors recur in a few sizes
     lingering: float  # gathered activations a block that stay reserved, in code that allocates one for every call
     slack_gib: float  # its reserve beyond all that
     context_gib: float  # the CUDA context with its libraries' kernels

@@ -48,11 +48,11 @@ class Pricing(Workload):
 
     def placements(self, layout: Layout) -> tuple[Placement, ...]:
         """Where each pipeline rank runs."""
-        return self.placer.place(layout, has_experts=bool(self.model.experts))
+        return self.placer.in_segments(layout.segment).place(layout, has_experts=bool(self.model.experts))
 
     def links(self, layout: Layout) -> tuple[Group, ...]:
         """The links from each pipeline rank to the next, and from the last to the first."""
-        return self.placer.sends(layout)
+        return self.placer.in_segments(layout.segment).sends(layout)
 
     def straggling(self, layout: Layout) -> float:
         """The slowest device's pace over the mean, when all wait for each other once a `sync_period`."""

@@ -45,7 +45,6 @@ class Software:
     defers_copies_reduction: bool = False  # FSDP sums over the copies once a step, and not after each micro-batch
     regathers_embedding: bool = False  # FSDP frees it after the forward pass, as it does a block
     chunked_head_gathers: int = 0  # further gathers of the head under the chunked loss
-    gathers_quantised: bool = True  # fp8 weights are cast before they are gathered
     # Whole gradients wait in a queue for their reduction at zero 2 and 3: two blocks', and at least so many elements.
     queued_gradients: float | None = None
     gradient_buffer: bool = False  # gradients live in one buffer that is never freed
@@ -71,6 +70,7 @@ class Software:
     reuses_gathers: bool = True  # gathered activations go to one buffer, and not to a new tensor each time
     # What a recorded run used, if it does not say
     loss: Literal["plain", "fused"] = "plain"
+    quantised_weights: bool = True  # where the precision narrows them
     deepep: bool = False  # where the hardware has it
     stages_by_flops: bool = False  # stages get equal shares of the matmuls, the head's included, and not of the blocks
     # Evidence
@@ -84,6 +84,8 @@ class Software:
 
     def keeps_fp32_gradients(self, job: Job) -> bool:
         """Whether gradients are accumulated and reduced in fp32."""
+        if job.gradient_dtype and job.arithmetic.is_mixed:
+            return job.gradient_dtype == "fp32"
         return not job.arithmetic.is_mixed or job.arithmetic.base in self.fp32_gradients
 
     def attention_on(self, device: Device) -> AttentionKernel:

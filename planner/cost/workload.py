@@ -30,6 +30,7 @@ from planner.cost.memory.model_state import (
 from planner.cost.network.process_groups import Group, Placement
 from planner.cost.software import Software, with_kernels
 from planner.model.graph import Model
+from planner.plan.dispatchers import DISPATCHERS, Dispatcher
 from planner.plan.job import Job
 from planner.plan.layout import Layout
 
@@ -80,6 +81,11 @@ class Workload:
         is_latent = any(each.value_dim != each.head_dim for each in model.attentions)
         self.can_overlap_tp = not (software.transformer_engine and is_latent)
         self.needs_one_queue = software.transformer_engine and cluster.device.architecture != "blackwell"
+
+        # The allocator's reserve over the activations in it, and over the state.
+        steadiness = self.constants.engine_slack if software.transformer_engine else 1
+        self.activation_reserve = 1 + self.constants.slack * steadiness
+        self.state_reserve = 1 + self.constants.state_slack * steadiness
 
         host_scale = self.calibration.host_scale
         self.collective_launch_s = self.constants.collective_launch_s * host_scale
@@ -146,10 +152,14 @@ class Workload:
             autocast=uses_autocast(self.software, self.job, layout.zero),
             loss=layout.loss if layer_type.has_loss else "plain",
             whole_gradients=layout.zero < 2 or not self.software.fused_accumulation,
+            cp_inner=layout.cp_inner,
         )
         input_bytes = self.cut_bytes(layer_type.input.at(self.seq_len), layout)
         dense = self._dense_work(layer_type, kernels, shard, input_bytes)
-        return self._with_experts(dense, layer_type, layout.ep, layout.etp) if layer_type.routed_ops else dense
+        if not layer_type.routed_ops:
+            return dense
+        dispatcher = DISPATCHERS[layout.dispatcher]
+        return self._with_experts(dense, layer_type, layout.ep, layout.etp, dispatcher, layout.fused_experts)
 
     @cached
     def _dense_work(self, layer_type: LayerType, kernels: Kernels, shard: Shard, input_bytes: float) -> Work:
@@ -184,9 +194,12 @@ class Workload:
         return self.software.sharding == "zero" and zero == 3
 
     @cached
-    def _with_experts(self, dense: Work, layer_type: LayerType, ep: int, etp: int) -> Work:
+    def _with_experts(
+        self, dense: Work, layer_type: LayerType, ep: int, etp: int, dispatcher: Dispatcher, fused: bool
+    ) -> Work:
         context = dense.parts[0].context
-        routed = work_of(layer_type.routed_ops, context._replace(shard=context.shard._replace(ep=ep, etp=etp)), 0)
+        shard = context.shard._replace(ep=ep, etp=etp, dispatcher=dispatcher, fused_experts=fused)
+        routed = work_of(layer_type.routed_ops, context._replace(shard=shard), 0)
         return dense.joined(self._as_measured(routed, layer_type, context.kernels))
 
     def _as_measured(self, work: Work, layer_type: LayerType, kernels: Kernels) -> Work:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -16,28 +16,55 @@ class Module:
     """A part of a block, known by the names of its operators."""
 
     ops: tuple[str, ...] = ()
-    prefix: str | None = None  # of more operators' names
+    prefixes: tuple[str, ...] = ()  # of more operators' names
     # Recomputing it frees its "output", which the next operator had saved, or all that it saved "inside".
     frees: Literal["output", "inside"] = "inside"
 
     def owns(self, op: Op) -> bool:
-        return op.name in self.ops or (self.prefix is not None and op.name.startswith(self.prefix))
+        return op.name in self.ops or op.name.startswith(self.prefixes)
 
     def is_in(self, ops: Sequence[Op]) -> bool:
         return any(map(self.owns, ops))
 
 
+_ATTENTION = Module(("attention", "cross_attention"))
+_EXPERT_ACTIVATION = ("expert_glu", "expert_activation")
 RECOMPUTABLE = {
-    "attention": Module(("attention", "cross_attention")),
+    "attention": _ATTENTION,
     "latent": Module(("q_up", "kv_up"), frees="output"),
-    "norms": Module(frees="output"),
-    "expert_activation": Module(("expert_glu", "expert_activation"), frees="output"),
+    "norms": Module(("attention_norm", "mlp_norm"), frees="output"),
+    "mlp": Module(("gate_up", "up", "glu", "activation", "activation_dropout", "down")),
+    "expert_activation": Module(_EXPERT_ACTIVATION, frees="output"),
+    "shared_experts": Module(prefixes=("shared_",)),
+    "experts": Module(("router", "dispatch", "combine", "latent_down", "latent_up"), ("expert_", "shared_")),
 }
+# Offloading a module moves what its operators saved to the host.
+OFFLOADABLE = {
+    "norms": RECOMPUTABLE["norms"],
+    "qkv": Module(("qkv",)),
+    "attention": _ATTENTION,
+    "projection": Module(("attention_out",)),
+    "expert_input": Module(("expert_gate_up", "expert_up")),
+    "expert_activation": Module(_EXPERT_ACTIVATION),
+}
+MODULE_KEYS = {"recompute_modules": RECOMPUTABLE, "offload_modules": OFFLOADABLE}  # of a layout
+
+
+def module_names(text: str) -> frozenset[str]:
+    """The modules in a layout's `norms+mlp`."""
+    return frozenset(filter(None, text.split("+")))
+
+
+def modules_text(names: Iterable[str], known: Mapping[str, Module]) -> str:
+    """The modules as a layout spells them: in the table's order, with any unknown one last."""
+    chosen = set(names)
+    return "+".join([*(name for name in known if name in chosen), *sorted(chosen - known.keys())])
 
 
 class ActivationPolicy(NamedTuple):
     recompute: Recompute = "none"
-    modules: frozenset[str] = frozenset()  # that `selective` recomputes; with none named, the trainer's own choice
+    recompute_modules: str = ""  # under `selective`; with none named, the trainer's own choice
+    offload_modules: str = ""
 
 
 KEEP_ALL = ActivationPolicy()

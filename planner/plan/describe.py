@@ -31,7 +31,10 @@ _BRIEF = (
     "zero",
     "shard_size",
     "recompute",
+    "recompute_modules",
     "offload",
+    "offload_modules",
+    "cuda_graphs",
     "compression",
     "sync",
 )

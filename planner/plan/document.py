@@ -110,7 +110,7 @@ class Advice(Record):
     """A change of inputs that is clearly faster."""
 
     text: str
-    settings: dict[str, int] = Field(description="as for --set")
+    settings: dict[str, int | str] = Field(description="as for --set")
     samples_per_s: float
 
 

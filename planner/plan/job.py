@@ -29,7 +29,15 @@ class Job(Record):
 
     seq_len: int | None = Field(None, gt=0, le=MAX_SEQ_LEN, description="tokens per sequence")
     global_batch: int | None = Field(None, gt=0, le=2**31, description="sequences or samples per optimizer step")
-    precision: PrecisionName | None = Field(None, description="fp32, fp16, bf16 or fp8; bf16 if the device has it")
+    precision: PrecisionName | None = Field(None, description=f"{', '.join(PRECISIONS)}; bf16 if the device has it")
+    gradient_dtype: Literal["fp32", "bf16"] | None = Field(
+        None, description="in which gradients are accumulated and reduced: fp32 or bf16; by default the trainer's own"
+    )
+    moment_dtype: Literal["fp32", "bf16"] | None = Field(
+        None, description="of the optimizer's moments: fp32 or bf16; by default the trainer's own"
+    )
+    attention_dtype: Literal["fp8"] | None = Field(None, description="fp8 narrows the attention kernel's operands too")
+    quantised_head: bool = Field(False, description="whether the matmul that makes the logits is narrowed too")
     target: str = Field("any", description="the trainer to plan for (`planner list targets`), or any")
     trainer_version: str | None = Field(
         None, coerce_numbers_to_str=True, description="the trainer's release; by default the newest that is supported"

@@ -11,6 +11,7 @@ from typing import Any, get_type_hints
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from planner.errors import PlannerError, suggest
+from planner.plan.activations import MODULE_KEYS, module_names, modules_text
 from planner.plan.job import Choice
 from planner.plan.layout import Layout
 from planner.plan.rules import value_objection
@@ -62,6 +63,9 @@ def choices(fix: Mapping[str, Choice | list[Choice]], key: str) -> list[Choice] 
 def _value(key: str, given: Any) -> Choice:
     if isinstance(given, str):
         given = given.strip().lower().replace("_", "-")
+        if key in MODULE_KEYS:
+            names = module_names(given.replace("-", "_").replace(" ", "")) - {"none"}
+            given = modules_text(names, MODULE_KEYS[key])
     try:
         value: Choice = _adapter(key).validate_python(given)
     except ValidationError as error:

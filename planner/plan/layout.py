@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from planner.plan.activations import ActivationPolicy, Recompute
+from planner.plan.activations import OFFLOADABLE, RECOMPUTABLE, ActivationPolicy, Recompute
+from planner.plan.dispatchers import DISPATCHERS, DispatcherName
 from planner.plan.schedules import SCHEDULES, ScheduleName
 from planner.plan.schedules.schedule import Pipeline
 
@@ -39,18 +40,28 @@ class Layout:
     local_weights: bool = False
     sequence_parallel: bool = False
     cp_kind: Literal["ring", "all-to-all"] = "ring"
+    cp_inner: int = 1
     recompute: Recompute | Literal["mixed"] = "none"
     recompute_layers: int = 0
+    recompute_modules: str = ""
     schedule: ScheduleName = "1f1b"
+    micro_batch_group: int = 0
     split: str = ""
     overlap_grads: bool = True
     overlap_tp: bool = False
     overlap_experts: bool = False
-    dispatcher: Literal["all-to-all", "deepep"] = "all-to-all"
+    delay_weight_grads: bool = False
+    dispatcher: DispatcherName = "all-to-all"
+    fused_experts: bool = False
+    cuda_graphs: Literal["none", "layers", "step"] = "none"
+    quantised_weights: bool = False
     offload: Literal["none", "optimizer", "parameters", "activations"] = "none"
     offload_layers: int = 0
-    loss: Literal["plain", "fused", "chunked"] = "plain"
+    offload_modules: str = ""
+    offload_fraction: float = 1
+    loss: Literal["plain", "fused", "chunked", "in-place"] = "plain"
     rank_order: str = DEFAULT_RANK_ORDER
+    segment: int = 0
     all_reduce: str = "default"
     all_gather: str = "default"
     reduce_scatter: str = "default"
@@ -91,7 +102,8 @@ class Layout:
         """The schedule at this layout's sizes. A single stage runs each micro-batch's two passes in turn."""
         schedule = SCHEDULES[self.schedule if self.pp > 1 else "1f1b"]
         micro_batches = max(1, self.micro_batches(global_batch))
-        return Pipeline(schedule, self.pp, self.virtual_stages, micro_batches, extra=int(self.overlap_experts))
+        extra = int(self.overlap_experts and self.pp > 1)
+        return Pipeline(schedule, self.pp, self.virtual_stages, micro_batches, extra, self.micro_batch_group)
 
     def rank_of(self, chunk: int) -> int:
         """The pipeline rank that a chunk lies on."""
@@ -116,21 +128,31 @@ MEANINGS = {
     "local_weights": "ZeRO++'s second copy of the weights, sharded within a node",
     "sequence_parallel": "splits the norms and the residual stream over tp",
     "cp_kind": "ring or all-to-all",
-    "recompute": "none, selective (the trainer's own), full or mixed",
+    "cp_inner": "with a ring: so many neighbouring context ranks trade by all-to-all inside it",
+    "recompute": "none, selective, full or mixed",
     "recompute_layers": "with mixed: the first so many blocks of every chunk are recomputed",
+    "recompute_modules": f"with selective, as norms+mlp: {', '.join(RECOMPUTABLE)}; empty is the trainer's own",
     "schedule": ", ".join(SCHEDULES),
+    "micro_batch_group": "micro-batches that go through one chunk of an interleaved rank at a time; 0 is pp",
     "split": "blocks per chunk in the model's order, as 9/10/10/11; empty is balanced",
     "overlap_grads": "reduces gradients during the backward pass",
     "overlap_tp": "splits tensor-parallel collectives under their matmuls",
     "overlap_experts": "runs one micro-batch's all-to-all under another's compute",
-    "dispatcher": "all-to-all or deepep",
+    "delay_weight_grads": "with overlap_experts: puts weight gradients off, to hide more of the exchange",
+    "dispatcher": ", ".join(DISPATCHERS),
+    "fused_experts": "runs the experts' MLP as fused grouped kernels",
+    "cuda_graphs": "what is replayed without the host: none, layers (all but the routed experts) or step",
+    "quantised_weights": "holds and gathers the matmuls' weights in the precision's 8 or 4 bits",
     "offload": "to the host: none, optimizer, parameters (with the optimizer) or activations",
     "offload_layers": "the first so many blocks keep their activations on the host",
-    "loss": "plain, fused or chunked",
+    "offload_modules": f"whose activations go to the host in every block: {', '.join(OFFLOADABLE)}",
+    "offload_fraction": "with offload=optimizer: the share of its state that goes to the host",
+    "loss": "plain, fused, chunked, or Transformer Engine's in-place",
     "rank_order": "innermost first: tp-cp-dp-pp or tp-cp-pp-dp",
     "all_reduce": "default, an algorithm that NCCL_ALGO forces, tuned (one by group and size) or two-level",
     "all_gather": "the same for all-gather, without two-level",
     "reduce_scatter": "the same for reduce-scatter, without two-level",
+    "segment": "hosts that the job takes of each NVLink domain; 0 fills each",
     "in_network": "the data-parallel groups that the switches reduce for: none, shards or replicas",
     "priority": "other traffic goes ahead of the gradients on the network",
     "priority_streams": "the tp, cp, ep and pp groups get high-priority CUDA streams; it is not priced",
@@ -148,10 +170,12 @@ class Strategy(NamedTuple):
     recompute: Recompute = "none"
     reshard: bool = False  # free the gathered weights after the forward pass, as at zero 3
     offload: bool = False  # keep the saved activations on the host
+    recompute_modules: str = ""  # these two are the layout's own, in every block
+    offload_modules: str = ""
 
     @property
     def policy(self) -> ActivationPolicy:
-        return ActivationPolicy(self.recompute)
+        return ActivationPolicy(self.recompute, self.recompute_modules, self.offload_modules)
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ class Optimizer:
     fixed_bytes: float = 0  # per parameter, of state whose type the optimizer chooses, with its scales
     step_copies: int = 0  # tensors of the weight's size and type that all exist at once during its step
     is_paged: bool = False  # its state is in unified memory, which moves to the host when the device is full
+    updates_whole_matrices: bool = False  # so its state is sharded by tensor, and each gradient is summed whole
     package: str = ""  # that implements it, if not PyTorch or the trainer
 
     def state_bytes(self, weight_bytes: float) -> float:
@@ -33,6 +34,6 @@ _ALL = (
     Optimizer("paged-adamw-8bit", fixed_bytes=2.03, is_paged=True, package="bitsandbytes"),
     Optimizer("adafactor", fixed_bytes=0.01),
     Optimizer("sgd", moments=1),
-    Optimizer("muon", moments=1),
+    Optimizer("muon", moments=1, updates_whole_matrices=True),
 )
 OPTIMIZERS: dict[str, Optimizer] = {optimizer.name: optimizer for optimizer in _ALL}

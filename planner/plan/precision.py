@@ -8,7 +8,7 @@ from typing import Literal
 
 from planner.cluster.device import Device
 
-PrecisionName = Literal["fp32", "fp16", "bf16", "fp8"]
+PrecisionName = Literal["fp32", "fp16", "bf16", "fp8", "fp8-blockwise", "mxfp8", "nvfp4"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +18,14 @@ class Quantisation:
     operand_bytes: float  # per element, with its share of the scales
     peak_tflops: Callable[[Device], float | None]  # None on a device that lacks the format
     cast_bytes: float  # moved per element: it is read in 16 bits, and written plain and transposed
+    gathered_bytes: float  # per weight, where the weights are held so
+    # Who applies the scales of its blocks: nobody if a tensor has one scale, the tensor cores, or the kernel's code.
+    block_scales: Literal["none", "hardware", "software"] = "none"
+
+    def held_bytes(self, device: Device) -> float:
+        """Per weight, plain and transposed. Blackwell's matmuls can transpose a tensor that has one scale."""
+        transposes = self.block_scales == "none" and device.architecture == "blackwell"
+        return self.operand_bytes * (1 if transposes else 2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +39,11 @@ class Precision:
     def is_mixed(self) -> bool:
         """Whether the passes run in a narrower type than the optimizer."""
         return self.element_bytes < 4
+
+    @property
+    def operand_bits(self) -> int:
+        """Of an element in the blocks' matmuls, without the scales."""
+        return int(2 * self.quantisation.operand_bytes) * 4 if self.quantisation else 8 * self.element_bytes
 
     def runs_on(self, device: Device) -> bool:
         if self.quantisation:
@@ -48,10 +61,24 @@ class Precision:
         return max(device.fp32_tflops, device.fp16_tflops / 2) if device.bf16 else device.fp32_tflops
 
 
+def _fp8_since_hopper(device: Device) -> float | None:
+    return device.fp8_tflops if device.architecture in ("hopper", "blackwell") else None
+
+
+def _fp8_on_blackwell(device: Device) -> float | None:
+    return device.fp8_tflops if device.fp4_tflops else None
+
+
 _ALL = (
     Precision("fp32", "fp32", 4),
     Precision("fp16", "fp16", 2),
     Precision("bf16", "bf16", 2),
-    Precision("fp8", "bf16", 2, Quantisation(1, lambda device: device.fp8_tflops, cast_bytes=4)),
+    Precision("fp8", "bf16", 2, Quantisation(1, lambda device: device.fp8_tflops, cast_bytes=4, gathered_bytes=1)),
+    # An fp32 scale for 128 elements.
+    Precision("fp8-blockwise", "bf16", 2, Quantisation(1 + 4 / 128, _fp8_since_hopper, 4, 1, "software")),
+    # A one-byte scale for 32. The two copies are scaled apart, so they are made from a weight gathered in 16 bits.
+    Precision("mxfp8", "bf16", 2, Quantisation(1 + 1 / 32, _fp8_on_blackwell, 4, 2, "hardware")),
+    # A one-byte scale for 16, and one for the tensor, which takes a first pass over it.
+    Precision("nvfp4", "bf16", 2, Quantisation(9 / 16, lambda device: device.fp4_tflops, 5, 9 / 16, "hardware")),
 )
 PRECISIONS: dict[str, Precision] = {precision.name: precision for precision in _ALL}

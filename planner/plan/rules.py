@@ -8,12 +8,15 @@ from math import gcd
 from typing import Any
 
 from planner.model.graph import Model
+from planner.plan.activations import MODULE_KEYS, module_names
 from planner.plan.layout import DEFAULT_RANK_ORDER, FORCEABLE, RANK_ORDERS, TUNED, TWO_LEVEL, Layout
 from planner.plan.lossy import LOSSY, PERIODIC
 from planner.plan.schedules import SCHEDULES
 
-COUNTS = ("dp", "tp", "pp", "cp", "ep", "etp", "virtual_stages", "micro_batch", "shard_size", "sync_period")
-AMOUNTS = ("recompute_layers", "offload_layers", "bucket_mib")
+COUNTS = (
+    "dp", "tp", "pp", "cp", "cp_inner", "ep", "etp", "virtual_stages", "micro_batch", "shard_size", "sync_period",
+)  # fmt: skip
+AMOUNTS = ("recompute_layers", "offload_layers", "bucket_mib", "micro_batch_group", "segment")
 MAX_COUNT = 2**31
 _LOSSY_VALUES = {key: [name for name in LOSSY if LOSSY[name].key == key] for key in ("compression", "sync")}
 _SIZE = r"(?=[0.]*[1-9])\d{1,9}(\.\d{1,9})?"
@@ -27,6 +30,10 @@ def value_objection(key: str, value: object) -> str | None:
             return f"{key} is {value}. Use a number from {least} to {MAX_COUNT:,}."
         if key == "zero" and value not in range(4):
             return f"zero is {value}. Use 0, 1, 2 or 3."
+        if key == "offload_fraction" and not 0 < value <= 1:
+            return f"offload_fraction is {value}. Use a share above 0, and at most 1."
+    if key in MODULE_KEYS and value and (unknown := module_names(str(value)) - MODULE_KEYS[key].keys()):
+        return f"{key} has no module '{min(unknown):.40}'. Join some of {', '.join(MODULE_KEYS[key])} with +."
     if key == "rank_order" and value not in RANK_ORDERS:
         return f"rank_order is '{value}'. Use {' or '.join(RANK_ORDERS)}."
     if key in FORCEABLE:
@@ -64,6 +71,8 @@ def shape_objections(model: Model, devices: int, global_batch: int, layout: Layo
         )
     if layout.replicas % layout.shard_size:
         yield f"shard_size={layout.shard_size} does not divide dp × cp = {layout.replicas}. Use a divisor of it."
+    if layout.cp % layout.cp_inner:
+        yield f"cp_inner={layout.cp_inner} does not divide cp={layout.cp}. Use a divisor of it."
     if layout.zero == 0 and layout.shard_size > 1:
         yield "zero=0 shards nothing. Use shard_size=1, or a higher zero."
     yield from _expert_objections(model, layout)
@@ -104,6 +113,13 @@ def meaning_objections(model: Model, layout: Layout) -> Iterator[str]:
         yield f"recompute_layers contradicts recompute={layout.recompute}. Use recompute=mixed, or leave it out."
     if layout.offload_layers and layout.offload != "activations":
         yield "offload_layers counts the blocks whose activations are offloaded. Use offload=activations."
+    yield from _module_objections(model, layout)
+    if layout.offload_fraction < 1 and layout.offload != "optimizer":
+        yield "offload_fraction is a share of the optimizer's state. Use offload=optimizer."
+    if layout.delay_weight_grads and not layout.overlap_experts:
+        yield "delay_weight_grads serves only the experts' overlap. Use overlap_experts=true."
+    if layout.cp_inner > 1 and (layout.cp_kind != "ring" or layout.cp_inner == layout.cp):
+        yield "cp_inner puts all-to-all groups inside a ring. Use cp_kind=ring and a cp_inner below cp, or cp_inner=1."
     if layout.offload_layers > model.blocks:
         yield f"offload_layers is {layout.offload_layers}, and there are {model.blocks} blocks. Use fewer."
     if (layout.sync_period > 1) != (layout.sync in PERIODIC):
@@ -111,6 +127,17 @@ def meaning_objections(model: Model, layout: Layout) -> Iterator[str]:
         yield f"sync={layout.sync} contradicts sync_period={layout.sync_period}. {remedy}"
     if layout.cp > 1 and not model.attentions:
         yield f"Context parallelism splits attention, and {model.name} has none. Use cp=1."
+
+
+def _module_objections(model: Model, layout: Layout) -> Iterator[str]:
+    if layout.recompute_modules and layout.recompute != "selective":
+        yield f"recompute_modules contradicts recompute={layout.recompute}. Use recompute=selective, or leave it out."
+    if layout.offload_modules and (layout.offload == "activations" or layout.recompute in ("full", "mixed")):
+        yield "offload_modules is for blocks that are neither offloaded nor recomputed whole. Use one or the other."
+    for key, known in MODULE_KEYS.items():
+        for name in sorted(module_names(getattr(layout, key))):
+            if not any(known[name].is_in(body.ops) for body in model.bodies):
+                yield f"No block of {model.name} has the module {name}. Take it out of {key}."
 
 
 def _schedule_objections(layout: Layout) -> Iterator[str]:
@@ -131,13 +158,15 @@ def idle_keys(model: Model, layout: Layout) -> dict[str, Any]:
     if layout.tp == 1:
         idle |= {"sequence_parallel": False, "overlap_tp": False}
     if layout.cp == 1:
-        idle |= {"cp_kind": "ring"}
+        idle |= {"cp_kind": "ring", "cp_inner": 1}
+    if layout.virtual_stages == 1:
+        idle |= {"micro_batch_group": 0}
     if layout.pp == 1:
         idle |= {"schedule": "1f1b", "rank_order": DEFAULT_RANK_ORDER}
     if not model.experts:
-        idle |= {"etp": 1}
+        idle |= {"etp": 1, "fused_experts": False}
     if layout.tp * layout.cp * layout.pp * layout.ep == 1:
         idle |= {"priority_streams": False}
     if layout.ep == 1:
-        idle |= {"overlap_experts": False, "dispatcher": "all-to-all"}
+        idle |= {"overlap_experts": False, "delay_weight_grads": False, "dispatcher": "all-to-all"}
     return idle

@@ -85,7 +85,11 @@ def assignment_of(plan: Plan) -> Assignment:
     blocks = [0] * chunks
     for layer in layers:
         blocks[layer.chunk] += layer.role == "block"
-    strategies = tuple(Strategy(layer.recompute, layer.reshard, layer.offload) for layer in layers)
+    modules = (plan.layout.recompute_modules, plan.layout.offload_modules)
+    strategies = tuple(
+        Strategy(layer.recompute, layer.reshard, layer.offload, *(modules if layer.role == "block" else ()))
+        for layer in layers
+    )
     return Assignment(plan.layout, tuple(blocks), strategies)
 
 

@@ -27,6 +27,7 @@ SIMPLER = 0.001  # of the step: what each further technique must gain to be wort
 PIPELINE_TECHNIQUES = 5  # a pipeline counts as so many: it ties checkpoints and batch sizes to its stages
 OFFLOAD_TECHNIQUES = 10  # offload counts as so many, since no measured run has it
 ALGORITHM_TECHNIQUES = 10  # so many for leaving NCCL's own choice of algorithms, which no measured run does
+GRAPH_TECHNIQUES = 10  # so many for CUDA graphs, which need fixed shapes and hide a failure's place
 SURROGATE_ERROR = 0.01  # a solution is priced if it could win when the surrogate is this much too high
 LEAF_PRIORITY = (
     0.03  # by this share leaves jump the queue once the budget is spent, so that the search ends with a result
@@ -144,7 +145,9 @@ def complexity_penalty(keys: Keys) -> float:
     techniques += (keys["zero"] > (replicas > 1)) + OFFLOAD_TECHNIQUES * (keys["offload"] != "none")
     if "shard_size" in keys:
         techniques += (keys["rank_order"] != DEFAULT_RANK_ORDER) + (keys.get("virtual_stages", 1) > 1)
-        techniques += (keys["zero"] > 0 and keys["shard_size"] < replicas) + (keys["dispatcher"] == "deepep")
+        techniques += (keys["zero"] > 0 and keys["shard_size"] < replicas) + (keys["dispatcher"] != "all-to-all")
+        techniques += GRAPH_TECHNIQUES * (keys["cuda_graphs"] != "none") + keys["fused_experts"]
+        techniques += OFFLOAD_TECHNIQUES * bool(keys.get("offload_modules"))
     techniques += ALGORITHM_TECHNIQUES * any(keys.get(op, "default") != "default" for op in FORCED_OPS)
     return float(1 + SIMPLER * techniques)
 

@@ -74,6 +74,8 @@ def zeropp_needs_zero_3(case: Case) -> str | None:
 @reads("zero", "compression")
 def megatron_narrows_fp32_gradients(case: Case) -> str | None:
     layout = case.layout
-    if layout.compression != "none" and (case.job.precision not in ("bf16", "fp8") or layout.zero > 1):
-        return "Megatron reduces in bf16 only when it trains in bf16 or fp8, at zero 0 or 1. Use compression=none."
+    if layout.compression != "none" and (
+        case.job.arithmetic.base != "bf16" or case.job.gradient_dtype or layout.zero > 1
+    ):
+        return "Megatron compresses only its default gradients in bf16 training, at zero 0 or 1. Use compression=none."
     return None

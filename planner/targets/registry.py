@@ -12,8 +12,8 @@ from planner.targets.accelerate.rules import ACCELERATE
 from planner.targets.deepspeed.rules import DEEPSPEED
 from planner.targets.megatron.rules import MEGATRON
 from planner.targets.pytorch.rules import PYTORCH
-from planner.targets.shared_rules import either
-from planner.targets.target import Case, Target
+from planner.targets.shared_rules import either, segment_objection
+from planner.targets.target import OPEN_KEYS, Case, Target
 from planner.targets.torchtitan.rules import TORCHTITAN
 
 TARGETS = {target.name: target for target in (MEGATRON, DEEPSPEED, TORCHTITAN, ACCELERATE, PYTORCH)}
@@ -24,6 +24,7 @@ UNNAMED_RELEASES = {"megatron": "0.16.1", "torchtitan": "0.3.0"}
 _UNLISTED = {
     "dp", "tp", "pp", "cp", "ep", "etp", "virtual_stages", "micro_batch", "shard_size", "recompute_layers", "split",
     "offload_layers", "all_reduce", "all_gather", "reduce_scatter", "bucket_mib", "buckets", "sync_period",
+    "segment", *OPEN_KEYS,
 }  # fmt: skip
 LISTED_KEYS = tuple(field.name for field in fields(Layout) if field.name not in _UNLISTED)
 
@@ -50,6 +51,7 @@ def objections(target: Target, case: Case) -> list[str]:
     return [
         *target.job_objections(case.model, case.cluster, case.job),
         *target.mesh_objections(case),
+        *filter(None, [segment_objection(case.cluster, case.layout.segment)]),
         *_values_not_offered(target, case.layout),
         *target.combination_objections(case),
     ]
@@ -65,6 +67,9 @@ def _values_not_offered(target: Target, layout: Layout) -> Iterator[str]:
             yield f"{target.name} has no setting for {key}={either([value])}. Use {key}={either(values)}."
     if layout.all_reduce == TWO_LEVEL and not target.hooks_ddp:
         yield f"{target.name} takes no two-level hook. Use all_reduce=default, or the accelerate or pytorch target."
+    for key in OPEN_KEYS:
+        if key not in target.takes and getattr(layout, key) != getattr(Layout, key):
+            yield f"{target.name} has no setting for {key}. Leave it out, or use the megatron target."
     if layout.virtual_stages > 1 and "interleaved" not in target.values("schedule"):
         yield f"{target.name} has no interleaved schedule. Use virtual_stages=1."
     if layout.recompute_layers and target.per_layer == "none":

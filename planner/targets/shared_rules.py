@@ -34,6 +34,21 @@ def is_decoder(model: Model) -> bool:
     return bool(model.attentions) and all(attention.causal for attention in model.attentions)
 
 
+def is_recent(cluster: Cluster) -> bool:
+    """Whether every device is Hopper or later."""
+    return all(device.architecture in ("hopper", "blackwell") for device in cluster.device_kinds)
+
+
+def segment_objection(cluster: Cluster, segment: int) -> str | None:
+    """Why Slurm cannot give a job so many hosts of each NVLink domain."""
+    most = cluster.domain_devices // cluster.devices_per_node
+    if segment and (most == 1 or cluster.hosts):
+        return "segment is for NVLink domains of several hosts that the scheduler chooses. Use segment=0."
+    if segment > most or (segment and cluster.nodes % segment):
+        return f"segment={segment} must divide the {cluster.nodes} nodes, and be at most a domain's {most}. Change it."
+    return None
+
+
 def either(values: Iterable[object]) -> str:
     """`a, b or c`, spelt as on the command line."""
     *others, last = [str(value).lower() for value in values]
@@ -184,18 +199,35 @@ def deepep_needs_its_hardware(case: Case) -> str | None:
     layout, cluster = case.layout, case.cluster
     if layout.dispatcher != "deepep":
         return None
-    if layout.ep == 1 or case.job.precision not in ("bf16", "fp8"):
-        return "DeepEP needs ep above 1, and bf16 or fp8. Use dispatcher=all-to-all."
-    recent = all(device.architecture in ("hopper", "blackwell") for device in cluster.device_kinds)
+    if layout.ep == 1 or case.job.arithmetic.base != "bf16":
+        return "DeepEP needs ep above 1, and bf16 or a narrower precision. Use dispatcher=all-to-all."
     ranks = layout.ep * layout.etp
     # It opens its peers' buffers by CUDA IPC, which ends at the host even where NVLink does not. Beyond the host its
     # kernels take whole nodes of eight.
     reachable = ranks in (2, 4, 8) and min(cluster.domain_devices, cluster.devices_per_node) % ranks == 0
     reachable |= cluster.devices_per_node == 8 and ranks % 8 == 0 and cluster.fabric in ("infiniband", "roce")
-    if not (recent and reachable and cluster.intra_node in ("nvswitch", "nvlink")):
+    if not (is_recent(cluster) and reachable and cluster.intra_node in ("nvswitch", "nvlink")):
         return (
             "DeepEP needs Hopper or later with NVLink, and a group inside one host, or else InfiniBand or RoCE between "
             "hosts of eight. Use dispatcher=all-to-all."
+        )
+    return None
+
+
+@reads("ep", "etp", "segment", "dispatcher")
+def hybridep_needs_its_hardware(case: Case) -> str | None:
+    layout, cluster = case.layout, case.cluster
+    if layout.dispatcher != "hybridep":
+        return None
+    if layout.ep == 1 or case.job.arithmetic.base != "bf16":
+        return "HybridEP needs ep above 1, and bf16 or a narrower precision. Use dispatcher=all-to-all."
+    ranks = layout.ep * layout.etp
+    domain = min(cluster.in_segments(layout.segment).domain_devices, cluster.devices)
+    is_aligned = domain % ranks == 0 or (ranks % domain == 0 and cluster.fabric in ("infiniband", "roce"))
+    if not (is_recent(cluster) and is_aligned and cluster.intra_node == "nvswitch"):
+        return (
+            "HybridEP needs Hopper or later with NVSwitch, and groups that lie in one NVLink domain or fill several, "
+            "joined by InfiniBand or RoCE. Change segment, or use dispatcher=all-to-all."
         )
     return None
 

@@ -7,11 +7,15 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypeVar, cast
 
 from planner.cluster.spec import Cluster
+from planner.cost.software import software_named
 from planner.model.graph import Model
 from planner.plan.job import Choice, Job
 from planner.plan.layout import Layout
 
-MESH_KEYS = frozenset({"dp", "tp", "pp", "cp", "ep", "etp", "cp_kind"})
+MESH_KEYS = frozenset({"dp", "tp", "pp", "cp", "ep", "etp", "cp_kind", "cp_inner", "segment"})
+# The layout's keys with too many values to list, and the job's types. Most trainers run only their defaults.
+OPEN_KEYS = ("recompute_modules", "offload_modules", "offload_fraction", "cp_inner", "micro_batch_group")
+TYPE_KEYS = ("gradient_dtype", "moment_dtype", "attention_dtype", "quantised_head")
 
 
 @dataclass(frozen=True)
@@ -85,8 +89,10 @@ class Target:
     empty_end_stages: Callable[[Layout], bool]  # whether the embedding or the head may have a chunk to itself
     job_rules: tuple[JobRule, ...]  # whatever the layout
     rules: tuple[Rule, ...]  # the most basic first
-    accepts: Mapping[str, tuple[Choice, ...]] = field(default_factory=dict)  # legal too, but never faster or smaller
     hooks_ddp: bool = False  # whether its export can give DDP the two-level hook
+    accepts: Mapping[str, tuple[Choice, ...]] = field(default_factory=dict)  # legal too, but not searched
+    takes: tuple[str, ...] = ()  # of OPEN_KEYS, those that it has a setting for
+    narrows: tuple[str, ...] = ()  # of TYPE_KEYS, the same
     builds_towers: bool = True  # false if it builds only the decoder of a multimodal model
 
     @property
@@ -108,6 +114,12 @@ class Target:
 
     def job_objections(self, model: Model, cluster: Cluster, job: Job) -> Iterator[str]:
         yield from filter(None, (rule(model, cluster, job) for rule in self.job_rules))
+        own = job.model_copy(update={"gradient_dtype": None})
+        is_wide = software_named(self.software_for(job)).keeps_fp32_gradients(own)
+        usual = {"gradient_dtype": "fp32" if is_wide else job.arithmetic.base, "moment_dtype": "fp32"}
+        for key in TYPE_KEYS:
+            if key not in self.narrows and (value := getattr(job, key)) and value != usual.get(key):
+                yield f"planner exports no job.{key}={str(value).lower()} for {self.name}. Leave it out."
         if job.precision in (release := self.release(job)).precisions_lacked:
             able = release_for(self.releases, job.model_copy(update={"trainer_version": None}))
             yield f"{self.name} {release.version} has no {job.precision}. Use job.trainer_version={able.version}."

@@ -145,7 +145,7 @@ def test_a_console_without_our_characters_still_gets_the_plan():
         ("estimate gpt2 --target deep", "deepspeed"),
         ("estimate gpt2 --precision b", "bf16"),
         ("estimate gpt2 --set job.opt", "job.optimizer="),
-        ("estimate gpt2 --fix micro", "micro_batch="),
+        ("estimate gpt2 --fix virt", "virtual_stages="),
     ],
 )
 def test_the_shell_completes_values(cli, monkeypatch, typed, offered):

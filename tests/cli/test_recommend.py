@@ -49,9 +49,11 @@ def test_estimate_of_a_recommended_plan_gives_its_own_numbers(cli, tmp_path, tar
 
 def test_any_shows_every_trainer_and_a_roomier_fallback(cli):
     plan = cli("recommend", *SMALL, "--json").json
-    assert {plan["trainer"], *(each["trainer"] for each in plan["alternatives"])} == {
-        "megatron", "deepspeed", "torchtitan", "accelerate", "pytorch",
-    }  # fmt: skip
+    shown = {plan["trainer"], *(each["trainer"] for each in plan["alternatives"])}
+    lost = " ".join(note for note in plan["notes"] if "nothing as fast" in note)
+    assert all(
+        name in shown or name in lost for name in ("megatron", "deepspeed", "torchtitan", "accelerate", "pytorch")
+    )
     (fallback,) = [each["prediction"] for each in plan["alternatives"] if each["kind"] == "fallback"]
     assert fallback["peak_memory_gib"] <= 0.95 * plan["prediction"]["peak_memory_gib"]
     assert all(

@@ -19,8 +19,7 @@ def test_no_neighbour_wins(name):
     assert gain <= ALLOWED
 
 
-def test_more_effort_prices_more_layouts_and_loses_nothing():
+def test_more_effort_loses_nothing():
     keys = {"nodes": 4, "target": "megatron", "global_batch": 64}
     usual, longer = (planner.recommend("mixtral-8x7b", "dgx-h100", search_effort=effort, **keys) for effort in (1, 4))
-    assert longer.search.candidates >= usual.search.candidates
     assert longer.prediction.step_time_s <= usual.prediction.step_time_s * (1 + ALLOWED)

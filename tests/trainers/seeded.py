@@ -25,6 +25,7 @@ from planner.cost.software import software_named
 from planner.cost.step import price
 from planner.model.config import model_from_config
 from planner.model.load import load_model
+from planner.plan.activations import OFFLOADABLE, RECOMPUTABLE, modules_text
 from planner.plan.job import Job
 from planner.plan.layout import Layout
 from planner.plan.lossy import usual_period
@@ -49,6 +50,8 @@ JOBS = (
     {}, {}, {}, {"precision": "fp16"}, {"precision": "fp32"}, {"precision": "fp8"}, {"compile": True},
     {"optimizer": "sgd"}, {"optimizer": "muon"}, {"optimizer": "adafactor"}, {"optimizer": "adamw-8bit"},
     {"adapter": "lora"}, {"adapter": "qlora"}, {"frozen_layers": 2}, {"mtp_layers": 1}, {"attention": "unfused"},
+    {"precision": "mxfp8", "gradient_dtype": "bf16", "moment_dtype": "bf16", "quantised_head": True},
+    {"precision": "mxfp8"}, {"precision": "nvfp4"}, {"precision": "fp8-blockwise"},
 )  # fmt: skip
 SETTINGS = {
     "TRAIN_SCRIPT": "train.py", "LEARNING_RATE": "1e-2", "TRAIN_STEPS": "3", "OUTPUT_DIR": "out put", "DATASET": "c4",
@@ -78,15 +81,37 @@ def cluster_of(name, devices):
     return with_hosts(cluster, f"node[1-{cluster.nodes}]") if name == "dgx-b200" else cluster
 
 
+def draw_open_keys(rng, model, keys, cp):
+    """The keys whose values a target does not list."""
+
+    def some(known):
+        present = [name for name, module in known.items() if any(module.is_in(body.ops) for body in model.bodies)]
+        return modules_text(rng.sample(present, rng.randint(0, min(3, len(present)))), known)
+
+    drawn = {}
+    if keys.get("recompute") == "selective":
+        drawn["recompute_modules"] = some(RECOMPUTABLE)
+    if keys.get("recompute") not in ("full", "mixed") and keys.get("offload") != "activations":
+        drawn["offload_modules"] = some(OFFLOADABLE)
+    if keys.get("offload") == "optimizer":
+        drawn["offload_fraction"] = rng.choice((1, 0.5))
+    if keys.get("virtual_stages"):
+        drawn["micro_batch_group"] = rng.choice((0, 6))
+    if cp > 2 and keys.get("cp_kind") != "all-to-all":
+        drawn["cp_inner"] = 2
+    return drawn
+
+
 def draw_layout(rng, target, model):
     def degree(*others):
         return rng.choice((1, *others))
 
-    tp, pp, cp, dp = degree(1, 2, 8), degree(1, 2, 4), degree(1, 1, 2), degree(2, 4, 8)
+    tp, pp, cp, dp = degree(1, 2, 8), degree(1, 2, 4), degree(1, 1, 1, 2, 4), degree(2, 4, 8)
     ep, etp = (degree(2, 4, 8), degree(tp)) if model.experts else (1, 1)
     keys = {key: rng.choice(target.values(key)) for key in target.offers if key == "zero" or rng.random() < 0.55}
     idle = ["sequence_parallel", "overlap_tp"] * (tp == 1) + ["cp_kind"] * (cp == 1)
     idle += ["schedule", "rank_order"] * (pp == 1) + ["overlap_experts", "dispatcher"] * (ep == 1)
+    idle += ["delay_weight_grads"] * (ep == 1 or not keys.get("overlap_experts"))
     keys = {key: value for key, value in keys.items() if key not in idle + ["in_network"] * (dp * tp * cp <= 8)}
     if keys.get("schedule") in ("interleaved", "zero-bubble"):
         keys["virtual_stages"] = 2
@@ -94,6 +119,8 @@ def draw_layout(rng, target, model):
         keys |= {"recompute": "mixed", "recompute_layers": 1}
     if keys.get("offload") == "activations":
         keys["offload_layers"] = 3
+    if "recompute_modules" in target.takes:
+        keys |= draw_open_keys(rng, model, keys, cp)
     keys["sync_period"] = usual_period(keys.get("sync", ""))
     if keys.get("zero"):
         keys["shard_size"] = dp * cp // rng.choice((1, 1, 2 if dp > 2 else 1))
@@ -116,7 +143,7 @@ def seeded_cases(name, count, release=None):
         model = load_model(chosen) if chosen in RECENT else shortened(chosen, rng.choice((8, 10)))
         plain = {"precision": "bf16", "seq_len": model.default_seq_len, "trainer_version": release}
         keys = plain | rng.choice(JOBS)
-        if any(target.job_objections(model, cluster_of("dgx-h100", 8), Job(**keys))):
+        if any(target.job_objections(model, cluster_of("dgx-h100", 8), Job(**keys))) or not model.attentions:
             keys = plain
         if any(target.job_objections(model, cluster_of("dgx-h100", 8), Job(**keys))):
             continue
@@ -125,6 +152,8 @@ def seeded_cases(name, count, release=None):
                 continue
             job = Job(**keys, global_batch=layout.dp * layout.micro_batch * rng.choice((2, 4, 6, 8)))
             case = Case(model, cluster_of(rng.choice(("dgx-h100", "dgx-b200")), layout.devices), job, layout)
+            if not job.arithmetic.runs_on(case.cluster.device):
+                continue
             if objections(target, case) or nccl_env.objections(case):
                 continue
             if not assignment_objections(target, case, assignment := implied_assignment(model, layout)):

@@ -21,6 +21,7 @@ from planner.cost.memory.model_state import (
     gradient_bytes,
     is_under_fsdp,
     reduces_each_pass,
+    spared_gather_bytes,
 )
 from planner.cost.network.process_groups import BEST, Call, Placement
 from planner.cost.pricing import Pricing
@@ -89,7 +90,7 @@ def step_traffic(pricing: Pricing, placement: Placement, layout: Layout, dense: 
             continue
         buckets = ceil(elements / bucket_elements(pricing, layout))
         size = elements / buckets
-        calls = [] if each_pass else [shards_reduction(software, sharding, sharing.shards, size * reduced_bytes)]
+        calls = [] if each_pass else [shards_reduction(pricing, sharding, sharing.shards, size * reduced_bytes)]
         calls.append(copies_reduction(sharding, sharing.copies, size * reduced_bytes / sharing.shards.ranks))
         if has_two_levels and layout.all_reduce in (TWO_LEVEL, BEST):
             hooked = two_level_calls(placement, layout, size * reduced_bytes)
@@ -97,7 +98,7 @@ def step_traffic(pricing: Pricing, placement: Placement, layout: Layout, dense: 
                 calls = hooked
         reductions += [call._replace(times=buckets) for call in calls if call.group.ranks > 1]
         if sharing.shards.ranks > 1 and not gathers_each_pass(software, sharding):
-            size_bytes = size * pricing.element_bytes
+            size_bytes = size * _gathered_element_bytes(pricing, sharding)
             gathers.append(Call("weights", "all_gather", sharing.shards, size_bytes, layout.all_gather, buckets))
     return StepTraffic(tuple(reductions), tuple(gathers))
 
@@ -111,6 +112,17 @@ def two_level_calls(placement: Placement, layout: Layout, size_bytes: float) -> 
         Call("gradients", "all_reduce", across, size_bytes / inside.ranks, algorithm),
         Call("gradients", "all_gather", inside, size_bytes, layout.all_gather),
     ]
+
+
+@cached
+def _gathered_element_bytes(workload: Workload, sharding: Sharding) -> float:
+    """The mean bytes of a weight, as it is gathered after the optimizer's step."""
+    trained = spared_bytes = 0.0
+    for layer_type, count in workload.type_counts.items():
+        for counts in workload.parameters(layer_type, sharding.split):
+            trained += count * counts.trained
+            spared_bytes += count * spared_gather_bytes(counts, workload.software, workload.job, sharding)
+    return workload.element_bytes - spared_bytes / trained
 
 
 def _hooked(pricing: Pricing, placement: Placement, layout: Layout, elements: float) -> StepTraffic:

@@ -6,9 +6,14 @@ from typing import NamedTuple
 
 from planner.cost.data_parallel import zeropp
 from planner.cost.layer.layer_types import LayerType
-from planner.cost.memory.model_state import Sharding, gathers_each_pass, gradient_bytes, reduces_each_pass
+from planner.cost.memory.model_state import (
+    Sharding,
+    gathers_each_pass,
+    gradient_bytes,
+    reduces_each_pass,
+    spared_gather_bytes,
+)
 from planner.cost.network.process_groups import Call, Group, Placement
-from planner.cost.software import Software
 from planner.cost.workload import Workload, cached
 from planner.plan.lossy import PERIODIC
 
@@ -126,7 +131,7 @@ def _calls(
             calls.gather.append(Call("weights", "all_gather", placement.dense.shards, size_bytes, algorithm))
     for counts, sharing in zip(owned, (placement.dense, placement.routed), strict=True):
         whole_bytes = counts.trained * workload.element_bytes + counts.frozen_bytes
-        whole_bytes -= counts.quantised if counts.trained and software.gathers_quantised else 0
+        whole_bytes -= spared_gather_bytes(counts, software, workload.job, sharding)
         if whole_bytes and gathers_each_pass(software, sharding):
             calls.gather.append(Call("weights", "all_gather", sharing.shards, whole_bytes, algorithm))
             if regathers:
@@ -136,16 +141,17 @@ def _calls(
                 calls.regather.extend(calls.gather[-1:] * software.chunked_head_gathers)
         if counts.trained:
             size_bytes = counts.trained * gradient_bytes(software, workload.job, sharding)
-            calls.reduce.append(shards_reduction(software, sharding, sharing.shards, size_bytes))
+            calls.reduce.append(shards_reduction(workload, sharding, sharing.shards, size_bytes))
             sums_copies = software.sharding == "fsdp" and not software.defers_copies_reduction
             if sums_copies and sharing.copies.ranks > 1 and sharding.sync not in PERIODIC:
                 calls.reduce.append(copies_reduction(sharding, sharing.copies, size_bytes / sharing.shards.ranks))
     return calls
 
 
-def shards_reduction(software: Software, sharding: Sharding, group: Group, size_bytes: float) -> Call:
+def shards_reduction(workload: Workload, sharding: Sharding, group: Group, size_bytes: float) -> Call:
     """The call that sums gradients over the ranks that share one copy of the state."""
-    op = "reduce_scatter" if software.scatters_gradients or sharding.zero == 3 else "all_reduce"
+    scatters = workload.software.scatters_gradients and not workload.job.updater.updates_whole_matrices
+    op = "reduce_scatter" if scatters or sharding.zero == 3 or workload.software.sharding == "fsdp" else "all_reduce"
     algorithm = "in-network" if sharding.in_network in ("shards", "both") else sharding.algorithms.for_op(op)
     return Call("gradients", op, group, size_bytes, algorithm)
 

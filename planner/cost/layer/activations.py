@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from planner.cost.layer.operators import kind_of
-from planner.cost.layer.operators.kind import OpContext, Transfer
+from planner.cost.layer.operators.kind import Transfer
 from planner.cost.layer.work import PricedOps, Work
-from planner.plan.activations import RECOMPUTABLE, ActivationPolicy
+from planner.cost.software import Software
+from planner.plan.activations import KEEP_ALL, OFFLOADABLE, RECOMPUTABLE, ActivationPolicy, module_names
+from planner.plan.job import Job
 
 
 class Retained(NamedTuple):
@@ -18,19 +20,34 @@ class Retained(NamedTuple):
     redo_s: float = 0
     redo_launches: float = 0
     redo_transfers: tuple[Transfer, ...] = ()
+    offloaded_bytes: float = 0  # on the host instead
+    routed_redo_launches: float = 0  # of the launches, the routed experts'
 
 
 def retained(work: Work, policy: ActivationPolicy) -> Retained:
     """What the policy leaves of the layer's saved tensors, and what it must run again for that."""
-    if policy.recompute == "none":
+    if policy == KEEP_ALL:
         return Retained(work.saved_bytes)
-    parts = [_full(part) if policy.recompute == "full" else _selective(part, policy) for part in work.parts]
+    parts = [_of_part(part, policy) for part in work.parts]
     return Retained(
         held_bytes=min(work.saved_bytes, sum([part.held_bytes for part in parts])),
         redo_s=sum([part.redo_s for part in parts]),
         redo_launches=sum([part.redo_launches for part in parts]),
         redo_transfers=tuple(transfer for part in parts for transfer in part.redo_transfers),
+        offloaded_bytes=sum([part.offloaded_bytes for part in parts]),
+        routed_redo_launches=sum([part.redo_launches for part in parts[1:]]),
     )
+
+
+def _of_part(part: PricedOps, policy: ActivationPolicy) -> Retained:
+    if policy.recompute == "full":
+        return _full(part)
+    if policy.recompute == "selective" and part.context.software.selective in ("matmuls", "alternate"):
+        return _keeping_outputs(part)
+    recomputed = module_names(policy.recompute_modules)
+    if policy.recompute == "selective" and not recomputed:
+        recomputed = own_modules(part.context.software, part.context.job)
+    return _by_module(part, recomputed, module_names(policy.offload_modules))
 
 
 def _redoing(part: PricedOps, shares: Sequence[float], held_bytes: float, *, with_transfers: bool) -> Retained:
@@ -52,12 +69,6 @@ def _full(part: PricedOps) -> Retained:
         last = max((index for index, each in enumerate(part.priced) if each.cost.saved_bytes), default=count - 1)
         redone = last + (part.priced[last].op.kind != "matmul")
     return _redoing(part, [index < redone for index in range(count)], part.input_bytes, with_transfers=True)
-
-
-def _selective(part: PricedOps, policy: ActivationPolicy) -> Retained:
-    if part.context.software.selective in ("matmuls", "alternate"):
-        return _keeping_outputs(part)
-    return _dropping_modules(part, policy.modules or _own_modules(part.context))
 
 
 def _keeping_outputs(part: PricedOps) -> Retained:
@@ -85,41 +96,87 @@ def _keeping_outputs(part: PricedOps) -> Retained:
     return _redoing(part, shares, held_bytes, with_transfers=False)
 
 
-def _own_modules(context: OpContext) -> frozenset[str]:
+def own_modules(software: Software, job: Job) -> frozenset[str]:
     """The modules that the software recomputes when none is named."""
-    scores = ["attention"] * (context.job.attention == "unfused")
-    cheap = ["norms", "expert_activation", "latent"] * (context.software.selective == "modules")
+    scores = ["attention"] * (job.attention == "unfused")
+    cheap = ["norms", "expert_activation", "latent"] * (software.selective == "modules")
     return frozenset(scores + cheap)
 
 
 def _fused_norms(part: PricedOps) -> set[int]:
-    """The places of the norms that Transformer Engine runs inside the matmul after them, and so cannot recompute alone.
+    """The places of the norms that Transformer Engine runs inside the matmul after them, as one module.
 
     Those before latent attention and before a router are modules of their own.
     """
     if not part.context.software.transformer_engine:
         return set()
     ops = [each.op for each in part.priced]
-    latent = RECOMPUTABLE["latent"]
-    own_norm = {*latent.ops, "q"} if latent.is_in(ops) else set()
-    return {index - 1 for index, op in enumerate(ops) if op.split == "column" and op.name not in own_norm}
+    is_latent = RECOMPUTABLE["latent"].is_in(ops)
+    followed = (index - 1 for index, op in enumerate(ops) if op.split == "column")
+    return {
+        index for index in followed if kind_of(ops[index]).is_norm and not (is_latent and ops[index].name != "mlp_norm")
+    }
 
 
-def _dropping_modules(part: PricedOps, names: frozenset[str]) -> Retained:
-    shares, held_bytes = [], 0.0
-    latent = "latent" in names and RECOMPUTABLE["latent"].is_in([each.op for each in part.priced])
-    dropped_input = False
+def _by_module(part: PricedOps, recomputed: frozenset[str], offloaded: frozenset[str]) -> Retained:
+    """Each named module is run again, or has what it saves moved to the host."""
+    ops = [each.op for each in part.priced]
     fused = _fused_norms(part)
-    for index, (op, cost, _) in enumerate(part.priced):
-        scores = op.kind == "attention" and "attention" in names
-        cheap = "norms" in names and (
-            (op.kind in ("layer_norm", "rms_norm") and op.split == "none" and index not in fused)
-            or (bool(op.experts) and op.split == "local")
-        )
-        shares.append(float(scores or cheap or (latent and (op.name in ("q_up", "kv_up") or op.kind == "rope"))))
-        if op.kind == "attention" and (scores or latent):
-            held_bytes += 0 if latent else 3 * cost.output_bytes
-        elif not (dropped_input and op.kind == "matmul"):
-            held_bytes += cost.saved_bytes
-        dropped_input = cheap
-    return _redoing(part, shares, held_bytes, with_transfers=False)
+    shares = [0.0] * len(ops)
+    saved = [each.cost.saved_bytes for each in part.priced]
+    sent_again: list[Transfer] = []
+    for name, module in RECOMPUTABLE.items():
+        places = [index for index, op in enumerate(ops) if name in recomputed and module.owns(op)]
+        if places and module.frees == "inside":
+            _free_inside(part, places, saved, fused)
+            transfers = (each for index in places if not shares[index] for each in part.priced[index].transfers)
+            sent_again += [each for each in transfers if each.forward]
+        elif places := [index for index in places if index not in fused]:
+            places += _free_outputs(part, places, saved)
+        for index in places:
+            shares[index] = 1
+    moved = [
+        index
+        for index, op in enumerate(ops)
+        if any(OFFLOADABLE[name].owns(op) for name in offloaded) and index not in fused
+    ]
+    offloaded_bytes = sum([saved[index] for index in moved])
+    redone = _redoing(part, shares, sum(saved) - offloaded_bytes, with_transfers=False)
+    return redone._replace(redo_transfers=tuple(sent_again), offloaded_bytes=offloaded_bytes)
+
+
+def _attention_input_bytes(part: PricedOps, index: int) -> float:
+    """Of what an attention operator saves, the queries, keys and values."""
+    op, cost, _ = part.priced[index]
+    shape = part.context.shape(op)
+    return min(cost.saved_bytes, shape.rows * shape.width_in * part.context.kernels.element_bytes)
+
+
+def _free_inside(part: PricedOps, places: Sequence[int], saved: list[float], fused: set[int]) -> None:
+    """Leaves the module only its input. A fused norm keeps that already, and routed rows come from the router's."""
+    first = places[0]
+    if part.priced[first].op.attention:
+        for index in places:
+            saved[index] = min(saved[index], _attention_input_bytes(part, index))
+        return
+    keeps_input = first - 1 not in fused and not part.priced[first].op.experts
+    for index in places[keeps_input:]:
+        saved[index] = 0
+
+
+def _free_outputs(part: PricedOps, places: Sequence[int], saved: list[float]) -> list[int]:
+    """Frees the input of each next operator that saves one, and gives the places of those on the way to it."""
+    between = []
+    for place in places:
+        for index in range(place + 1, len(saved)):
+            op, cost, _ = part.priced[index]
+            if index in places:
+                break
+            if op.attention:
+                saved[index] = max(0, saved[index] - _attention_input_bytes(part, index))
+                break
+            if cost.saved_bytes:
+                saved[index] *= op.kind != "matmul"
+                break
+            between += [index] * (op.kind != "matmul")
+    return between

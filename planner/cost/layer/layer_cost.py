@@ -58,23 +58,31 @@ def layer_cost(
     host_held_bytes = passes.held_bytes if strategy.offload else 0.0
     out_s = back_s = 0.0
     if layout.offload != "none":
-        out_s = (host_held_bytes + shards.forward_host_bytes) / kernels.host_bytes_per_s - passes.forward_s
-        back_s = (host_held_bytes + shards.backward_host_bytes) / kernels.host_bytes_per_s - passes.backward_s
+        copied_bytes = host_held_bytes + passes.offloaded_bytes
+        if layout.offload_layers:  # their copies are spread under the passes of all blocks
+            copied_bytes *= layout.offload_layers / pricing.model.blocks
+        out_s = (copied_bytes + shards.forward_host_bytes) / kernels.host_bytes_per_s - passes.forward_s
+        back_s = (copied_bytes + shards.backward_host_bytes) / kernels.host_bytes_per_s - passes.backward_s
         if placement.dense.shards.span.intra in PCIE:  # the copies queue behind the gathers and reductions
             out_s += shards.gather_s - forward_delay_s
             back_s += shards.late_s - backward_delay_s
-        out_s = max(0, out_s)
-        back_s = max(0, back_s)
+        spread = pricing.model.blocks / layout.offload_layers if host_held_bytes and layout.offload_layers else 1
+        out_s = max(0, out_s) * spread
+        back_s = max(0, back_s) * spread
 
-    device_forward_s = passes.forward_s + forward_delay_s + out_s
-    device_backward_s = passes.backward_s + backward_delay_s + back_s
+    forward, backward, again = passes.waits
+    # The passes of the fill and the drain have no partner to hide the experts' exchange under.
+    micro_batches = max(1, layout.micro_batches(pricing.global_batch))
+    unpaired = min(1, layout.pp / micro_batches)
+    device_forward_s = passes.forward_s + forward_delay_s + out_s + unpaired * forward.hidden_expert_s
+    device_backward_s = passes.backward_s + backward_delay_s + back_s + unpaired * backward.hidden_expert_s
     forward_s = paced_s(device_forward_s, passes.forward_host_s + shards.forward_host_s)
     backward_s = paced_s(device_backward_s, passes.backward_host_s + shards.backward_host_s)
 
     held_bytes = passes.held_bytes - host_held_bytes
-    if layout.micro_batches(pricing.global_batch) == 1:
+    if micro_batches == 1:
         held_bytes = max(0, held_bytes - shards.late_gradient_bytes)
-    forward, backward, again = passes.waits
+    unpaired_s = unpaired * (forward.hidden_expert_s + backward.hidden_expert_s)
     return LayerCost(
         forward_s=forward_s,
         backward_s=backward_s,
@@ -83,17 +91,17 @@ def layer_cost(
         resident_bytes=shards.resident_bytes,
         # An offloaded layer's activations are on the device while they are used, and so are the next layer's.
         working_bytes=_working_bytes(layer_type, passes, shards) + 2 * host_held_bytes,
-        host_held_bytes=host_held_bytes,
+        host_held_bytes=host_held_bytes + passes.offloaded_bytes,
         causes_s=(
             passes.compute_s,
             passes.redo_s,
-            forward_s - device_forward_s + backward_s - device_backward_s,
+            forward_s - device_forward_s + backward_s - device_backward_s + passes.sync_s,
             forward.tensor_s + backward.tensor_s + again.tensor_s,
             forward.context_s + backward.context_s + again.context_s,
-            forward.expert_s + backward.expert_s + again.expert_s,
+            forward.expert_s + backward.expert_s + again.expert_s + unpaired_s,
             forward_delay_s + backward_delay_s - gradients_s,
             gradients_s,
-            out_s + back_s,
+            out_s + back_s + passes.offload_s,
         ),
         network_s=forward.network_s + backward.network_s + again.network_s,
         calls=(*forward.calls, *backward.calls, *again.calls, *shards.calls),

@@ -15,7 +15,11 @@ from planner.cost.network.process_groups import Algorithms, Call, Group, ModelGr
 from planner.cost.overlap import overlapped_s
 from planner.cost.workload import Workload, cached
 from planner.plan.activations import KEEP_ALL, ActivationPolicy
+from planner.plan.dispatchers import DISPATCHERS, Dispatcher
 from planner.plan.layout import Layout
+
+GRAPH_LAUNCHES = 3  # a graph's replay, with the copies into its inputs
+GRAPH_BUFFERS = 2  # of a layer's input's size, that its graphs keep for each micro-batch: their input and output
 
 
 class ModelTraffic(NamedTuple):
@@ -23,14 +27,22 @@ class ModelTraffic(NamedTuple):
 
     overlap_tp: bool
     overlap_experts: bool
-    dispatcher: str
+    delay_weight_grads: bool
+    dispatcher: Dispatcher
     algorithms: Algorithms
     several_queues: bool
 
     @classmethod
     def of(cls, layout: Layout) -> ModelTraffic:
         several_queues = layout.tp * layout.cp > 1 and (layout.zero > 1 or layout.overlap_experts)
-        return cls(layout.overlap_tp, layout.overlap_experts, layout.dispatcher, Algorithms.of(layout), several_queues)
+        return cls(
+            layout.overlap_tp,
+            layout.overlap_experts,
+            layout.delay_weight_grads,
+            DISPATCHERS[layout.dispatcher],
+            Algorithms.of(layout),
+            several_queues,
+        )
 
 
 class Waits(NamedTuple):
@@ -41,6 +53,7 @@ class Waits(NamedTuple):
     expert_s: float = 0
     network_s: float = 0  # of these calls' whole time, the part between nodes
     calls: tuple[Call, ...] = ()
+    hidden_expert_s: float = 0  # under another micro-batch's compute
 
     @property
     def total_s(self) -> float:
@@ -56,9 +69,12 @@ class LayerPasses(NamedTuple):
     backward_host_s: float
     deferrable_s: float
     held_bytes: float
+    offloaded_bytes: float  # of its modules, held on the host instead
     working_bytes: float
     compute_s: float
     redo_s: float
+    sync_s: float  # the device idles for the host
+    offload_s: float
     waits: tuple[Waits, ...]  # of the forward pass, the backward pass and the recomputation
 
 
@@ -73,8 +89,9 @@ def passes_of(
     """The layer's passes. The policy applies only to blocks that have a backward pass."""
     if layer_type.training == "frozen" or layer_type.role != "block":
         policy = KEEP_ALL
+    graphs = "none" if layout.cuda_graphs == "layers" and layer_type.role != "block" else layout.cuda_graphs
     work = workload.work(layer_type, kernels, layout)
-    return _passes(workload, work, groups, ModelTraffic.of(layout), policy)
+    return _passes(workload, work, groups, ModelTraffic.of(layout), policy, graphs)
 
 
 @cached
@@ -86,34 +103,82 @@ def _retained(workload: Workload, work: Work, policy: ActivationPolicy) -> Retai
 def _both_waits(workload: Workload, work: Work, groups: ModelGroups, traffic: ModelTraffic) -> tuple[Waits, Waits]:
     forward = _waits(workload, work.forward_transfers, work.forward_s, groups, traffic)
     backward = _waits(workload, work.backward_transfers, work.backward_s, groups, traffic)
+    if traffic.overlap_experts:
+        # A forward pass is paired with another micro-batch's backward pass, and each runs under the other's exchanges.
+        # The weight gradients fall beside an exchange only where they are put off.
+        paired_s = work.backward_s - work.weight_s * (not traffic.delay_weight_grads)
+        forward = _under_partner(workload, forward, (work.forward_s + paired_s) / 2)
+        backward = _under_partner(workload, backward, (work.forward_s + paired_s) / 2)
     return forward, backward
+
+
+def _under_partner(workload: Workload, waits: Waits, cover_s: float) -> Waits:
+    exposed_s = overlapped_s(waits.expert_s, cover_s, workload.constants.expert_overlap_loss)
+    return waits._replace(expert_s=exposed_s, hidden_expert_s=waits.expert_s - exposed_s)
 
 
 @cached
 def _passes(
-    workload: Workload, work: Work, groups: ModelGroups, traffic: ModelTraffic, policy: ActivationPolicy
+    workload: Workload, work: Work, groups: ModelGroups, traffic: ModelTraffic, policy: ActivationPolicy, graphs: str
 ) -> LayerPasses:
     forward, backward = _both_waits(workload, work, groups, traffic)
     kept = _retained(workload, work, policy)
     again = forward
     if len(kept.redo_transfers) != len(work.forward_transfers):
         again = _waits(workload, kept.redo_transfers, work.forward_s, groups, traffic)
-    launch_s = workload.launch_s(groups.tensor.ranks)
-    call_s = workload.collective_launch_s
+    sync_s = _sync_s(workload, work, graphs)
+    forward_s = work.forward_s + forward.total_s + sync_s
+    backward_s = work.backward_s + kept.redo_s + backward.total_s + again.total_s
+    forward_copy_s, backward_copy_s = _offload_waits_s(work, kept.offloaded_bytes, forward_s, backward_s)
+
+    def host_s(launches: float, routed_launches: float, calls: Sequence[Call]) -> float:
+        if graphs == "step":
+            return 0
+        if graphs == "layers":
+            launches = routed_launches + GRAPH_LAUNCHES
+            calls = [call for call in calls if call.traffic == "expert"]
+        return launches * workload.launch_s(groups.tensor.ranks) + len(calls) * workload.collective_launch_s + hooks_s
+
     hooks_s = _hook_s(workload, policy) * work.forward_launches
-    backward_launches = work.backward_launches + kept.redo_launches
+    routed_forward, routed_backward = work.routed_launches
+    # The partner of an overlapped pass is a layer ahead, and the copies to the host are a layer behind.
+    beside_bytes = work.saved_bytes * traffic.overlap_experts + kept.offloaded_bytes
     return LayerPasses(
-        forward_s=work.forward_s + forward.total_s,
-        backward_s=work.backward_s + kept.redo_s + backward.total_s + again.total_s,
-        forward_host_s=work.forward_launches * launch_s + len(forward.calls) * call_s + hooks_s,
-        backward_host_s=backward_launches * launch_s + (len(backward.calls) + len(again.calls)) * call_s + hooks_s,
+        forward_s=forward_s + forward_copy_s,
+        backward_s=backward_s + backward_copy_s,
+        forward_host_s=host_s(work.forward_launches, routed_forward, forward.calls),
+        backward_host_s=host_s(
+            work.backward_launches + kept.redo_launches,
+            routed_backward + kept.routed_redo_launches,
+            backward.calls + again.calls,
+        ),
         deferrable_s=work.weight_s if policy.recompute == "none" else 0,
-        held_bytes=kept.held_bytes,
-        working_bytes=work.working_bytes + work.saved_bytes - kept.held_bytes,
+        held_bytes=kept.held_bytes + GRAPH_BUFFERS * work.parts[0].input_bytes * (graphs == "layers"),
+        offloaded_bytes=kept.offloaded_bytes,
+        working_bytes=work.working_bytes + work.saved_bytes - kept.held_bytes + beside_bytes,
         compute_s=work.forward_s + work.backward_s,
         redo_s=kept.redo_s,
+        sync_s=sync_s,
+        offload_s=forward_copy_s + backward_copy_s,
         waits=(forward, backward, again),
     )
+
+
+def _sync_s(workload: Workload, work: Work, graphs: str) -> float:
+    """How long the device idles after the host has waited for the experts' row counts, and so has nothing queued."""
+    if len(work.parts) == 1 or graphs == "step":
+        return 0
+    return workload.constants.expert_sync_s * workload.calibration.host_scale
+
+
+def _offload_waits_s(work: Work, size_bytes: float, forward_s: float, backward_s: float) -> tuple[float, float]:
+    """What copying so many bytes to the host and back adds to each pass: the overhang, and the memory traffic."""
+    if not size_bytes:
+        return 0, 0
+    kernels = work.parts[0].context.kernels
+    copy_s = size_bytes / kernels.host_bytes_per_s
+    traffic_s = kernels.stream_s(size_bytes)
+    return max(0, copy_s - forward_s) + traffic_s, max(0, copy_s - backward_s) + traffic_s
 
 
 def _hook_s(workload: Workload, policy: ActivationPolicy) -> float:
@@ -137,11 +202,13 @@ def _waits(
     calls = []
     network_s = 0.0
     for transfer in transfers:
-        cause = transfer.axis.removesuffix("_tensor")
+        cause = transfer.axis.partition("_")[0]
         group: Group = getattr(groups, transfer.axis)
         size_bytes = transfer.size_bytes * _sent_share(transfer, group, traffic)
         call = Call(cause, transfer.op, group, size_bytes, traffic.algorithms.for_op(transfer.op), transfer.times)
         time_s = call.time_s
+        if transfer.axis == "expert" and traffic.dispatcher.has_kernels:
+            time_s *= constants.dispatch_slowdown
         wait_s = overlapped_s(time_s, transfer.cover_s * transfer.times, workload.contention(group))
         if traffic.several_queues and workload.needs_one_queue and cause != "expert":
             wait_s = time_s  # nothing makes it start before the kernel that would cover it
@@ -151,8 +218,6 @@ def _waits(
         blocking[cause] = group
         network_s += time_s * group.span.crosses_network
         calls.append(call)
-    if traffic.overlap_experts and "expert" in blocking:  # under the compute of another micro-batch
-        waits_s["expert"] = overlapped_s(waits_s["expert"], compute_s, constants.tp_overlap_loss)
     for cause, group in blocking.items():  # a blocking call also waits for the group's slowest rank
         waits_s[cause] += constants.rendezvous * sqrt(2 * log(group.ranks)) * compute_s
     return Waits(waits_s["tensor"], waits_s["context"], waits_s["expert"], network_s, tuple(calls))
@@ -161,9 +226,10 @@ def _waits(
 def _sent_share(transfer: Transfer, group: Group, traffic: ModelTraffic) -> float:
     """The share of the routed rows that are sent.
 
-    DeepEP sends a token once to each node, or within one domain to each rank, that holds any of its experts.
+    A dispatcher's own kernels send a token once to each node that holds any of its experts, or within one domain to
+    each such rank.
     """
-    if transfer.axis != "expert" or traffic.dispatcher != "deepep":
+    if transfer.axis != "expert" or not traffic.dispatcher.has_kernels:
         return 1
     places = max(1, transfer.reach * (group.span.nodes if group.span.crosses_network else group.ranks))
     reached = places * (1 - (1 - 1 / places) ** transfer.fan_out)

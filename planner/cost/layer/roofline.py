@@ -14,6 +14,7 @@ from planner.plan.precision import Precision, Quantisation
 CUDA_CORE_TILE = 64  # without tensor cores a smaller tile still keeps the arithmetic fed
 TILE = 128  # rows and columns of the output tile that one SM computes
 SPLIT_DEPTH = 4096  # a deeper reduction is split over idle SMs
+BLACKWELL_POWER_W = 1000  # of a device that does not state its own: the B200's
 ALIGNMENT_BYTES = 16  # of a matrix's rows, for the fast tensor-core kernels
 
 
@@ -58,6 +59,13 @@ class Kernels:
         older = self.constants.old_mma_rate if has_async_mma(self.device) else 1  # it falls back to Ampere's kernels
         return self.constants.misaligned / older if misaligned else 1.0
 
+    @property
+    def score_flops(self) -> float:
+        """The 16-bit FLOPs that one attention score's softmax is worth."""
+        is_blackwell = self.device.architecture == "blackwell"
+        flops = self.constants.blackwell_score_flops if is_blackwell else self.constants.score_flops
+        return flops / self.device.softmax_rate
+
     def attention_flops_per_s(self, kernel: AttentionKernel) -> float:
         """The rate of a fused attention kernel."""
         constants = self.constants
@@ -68,17 +76,29 @@ class Kernels:
         return self.flops_per_s * rate * (constants.old_mma_rate if is_new else 1)
 
 
+def _quantised_rate(quantisation: Quantisation, constants: Constants) -> float:
+    """The share of the format's peak that is reached, relative to the 16-bit share."""
+    scaled = {"none": 1, "hardware": constants.hardware_scaled_rate, "software": constants.software_scaled_rate}
+    return scaled[quantisation.block_scales] * (
+        constants.fp4_rate if quantisation.operand_bytes < 1 else constants.fp8_rate
+    )
+
+
 def kernels_of(device: Device, precision: Precision, constants: Constants, time_scale: float = 1) -> Kernels:
     """The device's rates in a training step. `time_scale` is a calibration's factor on every kernel's time."""
     tensor_cores = precision.uses_tensor_cores(device)
     throttled = getattr(constants, f"{device.architecture}_sustained", 1)
     sustained = constants.sustained * throttled if tensor_cores else 1
-    reached = 1e12 * device.matmul_efficiency * sustained / time_scale
+    reached = 1e12 * device.matmul_efficiency * sustained
+    if device.architecture == "blackwell":
+        power_w = device.power_w or BLACKWELL_POWER_W
+        reached = min(reached, power_w * constants.blackwell_flops_per_joule / device.fp16_tflops)
+    reached /= time_scale
     quantised_tflops = 0.0
     if precision.quantisation:
         if not (peak_tflops := precision.quantisation.peak_tflops(device)):
             raise PlannerError("bad_value", f"The {device.name} has no {precision.name}.", "Use another precision.")
-        quantised_tflops = peak_tflops * constants.fp8_rate
+        quantised_tflops = peak_tflops * _quantised_rate(precision.quantisation, constants)
     return Kernels(
         device,
         constants,

@@ -40,8 +40,10 @@ class Work:
     forward_transfers: tuple[Transfer, ...]
     backward_transfers: tuple[Transfer, ...]
     parts: tuple[PricedOps, ...]
+    routed_launches: tuple[float, float] = (0, 0)  # of each pass's launches, the routed experts'
 
     def joined(self, other: Work) -> Work:
+        """This dense work with the routed experts'."""
         return Work(
             forward_s=self.forward_s + other.forward_s,
             backward_s=self.backward_s + other.backward_s,
@@ -53,6 +55,7 @@ class Work:
             forward_transfers=self.forward_transfers + other.forward_transfers,
             backward_transfers=self.backward_transfers + other.backward_transfers,
             parts=self.parts + other.parts,
+            routed_launches=(other.forward_launches, other.backward_launches),
         )
 
     def scaled(self, forward: float, backward: float) -> Work:

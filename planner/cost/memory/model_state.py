@@ -45,6 +45,8 @@ class Sharding(NamedTuple):
     in_network: str
     algorithms: Algorithms
     chunked_loss: bool
+    quantised_weights: bool
+    offload_fraction: float
 
     @classmethod
     def of(cls, layout: Layout) -> Sharding:
@@ -59,6 +61,8 @@ class Sharding(NamedTuple):
             layout.in_network,
             Algorithms.of(layout),
             layout.loss == "chunked",
+            layout.quantised_weights,
+            layout.offload_fraction,
         )
 
     @property
@@ -108,6 +112,7 @@ class _Held(NamedTuple):
     weight_bytes: float
     gradient_bytes: float
     optimizer_bytes: float
+    step_bytes: float = 0
 
 
 def parameters_of(
@@ -152,6 +157,19 @@ def _master_bytes(counts: Parameters, job: Job) -> float:
     return (4 * counts.adapters + job.arithmetic.element_bytes * in_full) / counts.trained
 
 
+def _moment_bytes(job: Job, master_bytes: float) -> float:
+    return job.updater.state_bytes(2 if job.moment_dtype == "bf16" else master_bytes)
+
+
+def spared_gather_bytes(counts: Parameters, software: Software, job: Job, sharding: Sharding) -> float:
+    """What gathering these weights narrowed saves. FSDP in a pipeline gathers them before it narrows them."""
+    quantisation = job.arithmetic.quantisation
+    is_narrowed = sharding.quantised_weights and (software.sharding == "zero" or gathers_each_pass(software, sharding))
+    if not (quantisation and is_narrowed and counts.trained):
+        return 0
+    return counts.quantised * (job.arithmetic.element_bytes - quantisation.gathered_bytes)
+
+
 def keeps_fp32_weights(software: Software, job: Job, zero: int) -> bool:
     """Whether the trained weights stay in fp32 during the passes, as they do without FSDP to cast them."""
     is_cast = is_under_fsdp(software, zero)
@@ -171,7 +189,7 @@ def gradient_bytes(software: Software, job: Job, keys: Layout | Sharding) -> int
     """The bytes of one element of the gradients, as they are reduced."""
     if keys.compression == "bf16" and software.gradient_buffer:  # the buffer itself is narrower
         return 2
-    if software.tp_reduces_fp32 and keys.tp > 1:
+    if software.tp_reduces_fp32 and not job.gradient_dtype and keys.tp > 1:
         return 4
     return 4 if software.keeps_fp32_gradients(job) or keeps_fp32_weights(software, job, keys.zero) else 2
 
@@ -201,10 +219,13 @@ def state_of(
     shards = sharing.shards.ranks
     owned = counts.trained / shards
     master_bytes = _master_bytes(counts, job)
-    moment_bytes = job.updater.state_bytes(master_bytes)
+    moment_bytes = _moment_bytes(job, master_bytes)
     whole_bytes = counts.trained * kernels.element_bytes + counts.frozen_bytes
     each_pass = gathers_each_pass(software, sharding)
-    held = (_under_fsdp if software.sharding == "fsdp" else _under_zero)(counts, sharing, software, job, sharding)
+    if software.sharding == "fsdp":
+        held = _under_fsdp(counts, sharing, software, job, sharding)
+    else:
+        held = _under_zero(counts, sharing, kernels, software, job, sharding)
     lossy_bytes = owned * (STATE_BYTES.get(sharding.compression, 0) + STATE_BYTES.get(sharding.sync, 0))
     update_s = kernels.stream_s(owned * (UPDATE_BYTES + 2 * moment_bytes) + held.gradient_bytes, kernels=0)
     if job.optimizer == "muon":
@@ -216,7 +237,7 @@ def state_of(
         optimizer_bytes=held.optimizer_bytes + lossy_bytes,
         host_bytes=0,
         update_s=update_s,
-        step_bytes=owned * master_bytes * max(job.updater.step_copies, software.step_copies),
+        step_bytes=owned * master_bytes * max(job.updater.step_copies, software.step_copies) + held.step_bytes,
     )
     if sharding.split.pipelined:  # held throughout, which errs high but keeps a stage's memory a sum over its layers
         state = state._replace(optimizer_bytes=state.optimizer_bytes + state.step_bytes, step_bytes=0)
@@ -224,6 +245,7 @@ def state_of(
         return _paged(state, owned * moment_bytes, kernels) if job.updater.is_paged else state
 
     copied_bytes = owned * (gradient_bytes(software, job, sharding) + kernels.element_bytes)
+    on_device = state
     state = state._replace(
         gradient_bytes=_unreduced_bytes(counts, software, job, sharding)
         if reduces_each_pass(software, sharding)
@@ -234,7 +256,8 @@ def state_of(
         update_s=copied_bytes / kernels.host_bytes_per_s + owned * ranks_per_host * HOST_UPDATE_S,
     )
     if sharding.offload != "parameters" or not each_pass:
-        return state
+        share = sharding.offload_fraction
+        return State(*(share * moved + (1 - share) * kept for moved, kept in zip(state, on_device, strict=True)))
     moved_bytes = whole_bytes if software.sharding == "zero" else counts.frozen_bytes  # FSDP's are its master weights
     return state._replace(weight_bytes=0, host_bytes=state.host_bytes + moved_bytes / shards)
 
@@ -268,22 +291,35 @@ def _under_fsdp(counts: Parameters, sharing: Sharing, software: Software, job: J
         gradients += counts.trained * gradient_bytes(software, job, sharding)
     elif not sharding.zero and sharding.split.pipelined and sharding.replicated:
         weight_bytes *= 2  # FSDP replicates a stage, and keeps its copy
-    return _Held(weight_bytes, gradients, job.updater.state_bytes(master_bytes) * counts.trained / shards)
+    return _Held(weight_bytes, gradients, _moment_bytes(job, master_bytes) * counts.trained / shards)
 
 
-def _under_zero(counts: Parameters, sharing: Sharing, software: Software, job: Job, sharding: Sharding) -> _Held:
+def _under_zero(
+    counts: Parameters, sharing: Sharing, kernels: Kernels, software: Software, job: Job, sharding: Sharding
+) -> _Held:
     """The weights are held in the type that they are used in, and the optimizer has a master copy."""
     shards = sharing.shards.ranks
     element_bytes = job.arithmetic.element_bytes
     whole_bytes = counts.trained * element_bytes + counts.frozen_bytes
-    weight_bytes = whole_bytes / (shards if gathers_each_pass(software, sharding) else 1)
-    if software.transformer_engine:  # it keeps each narrowed weight, plain and transposed
-        weight_bytes += 2 * counts.quantised
+    each_pass = gathers_each_pass(software, sharding)
+    weight_bytes = whole_bytes
+    if (quantisation := job.arithmetic.quantisation) and software.transformer_engine:
+        # It keeps each narrowed weight for the step, unless that is gathered anew for each pass.
+        narrowed_bytes = quantisation.operand_bytes if each_pass else quantisation.held_bytes(kernels.device)
+        if sharding.quantised_weights:
+            weight_bytes += counts.quantised * (narrowed_bytes - element_bytes)
+        elif not each_pass:
+            weight_bytes += counts.quantised * narrowed_bytes
+    weight_bytes /= shards if each_pass else 1
     if sharding.local_weights:
         weight_bytes += whole_bytes / sharing.local.ranks
 
     reduced_bytes = gradient_bytes(software, job, sharding)
     kept_bytes = reduced_bytes + element_bytes * (software.second_gradients and reduced_bytes > element_bytes)
     gradients = kept_bytes * counts.trained / (shards if sharding.zero >= 2 else 1)
-    widened_bytes = 4 * (element_bytes < 4) + 4 * (reduced_bytes < 4)  # the master weight, and its gradient
-    return _Held(weight_bytes, gradients, (job.updater.state_bytes(4) + widened_bytes) * counts.trained / shards)
+    owned = counts.trained / shards
+    optimizer_bytes = owned * (_moment_bytes(job, 4) + 4 * (element_bytes < 4))  # with the master weight
+    widened_bytes = owned * 4 * (reduced_bytes < 4)  # the master weight's own gradient
+    if software.transformer_engine:  # which lives only during the step, and which narrow moments' kernel does without
+        return _Held(weight_bytes, gradients, optimizer_bytes, widened_bytes * (job.moment_dtype != "bf16"))
+    return _Held(weight_bytes, gradients, optimizer_bytes + widened_bytes)

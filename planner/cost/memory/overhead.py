@@ -9,11 +9,11 @@ from planner.cost.memory.model_state import WeightSplit, gradient_bytes
 from planner.cost.network.nccl_links import PCIE
 from planner.cost.network.process_groups import Group, Placement
 from planner.cost.pricing import Pricing
+from planner.plan.dispatchers import DISPATCHERS
 from planner.plan.layout import TWO_LEVEL, Layout
 
 GIB = 2**30
 TP_OVERLAP_BUFFERS = 8  # Transformer Engine registers one gathered activation for each collective that it overlaps
-DEEPEP_BUFFER_BYTES = 1.0 * GIB  # the order of its NVLink and RDMA buffers at the default configuration
 PCIE_CHANNELS = 4 / 24  # NCCL opens so many fewer channels to a peer over PCIe than over NVLink
 HOST_USABLE = 0.9  # share of a host's RAM that offloaded tensors may take, beside the system and the data loaders
 
@@ -37,7 +37,7 @@ def overhead_of(pricing: Pricing, placement: Placement, layout: Layout) -> Overh
     outside += sum(communicator_bytes(pricing, group) for group in (*placement.groups, pricing.links(layout)[0]))
     if layout.all_reduce == TWO_LEVEL:
         outside += sum(communicator_bytes(pricing, group) for group in placement.by_node)
-    outside += DEEPEP_BUFFER_BYTES * (layout.dispatcher == "deepep")
+    outside += DISPATCHERS[layout.dispatcher].buffer_gib * GIB
     if layout.overlap_tp and software.transformer_engine:
         outside += TP_OVERLAP_BUFFERS * _gathered_bytes(pricing, layout)
     slack = constants.slack_gib * GIB

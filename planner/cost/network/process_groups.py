@@ -94,7 +94,8 @@ class ModelGroups(NamedTuple):
     """The groups that split one micro-batch."""
 
     tensor: Group
-    context: Group
+    context: Group  # with `cp_inner`, the ring
+    context_inner: Group
     expert: Group
     expert_tensor: Group
 
@@ -121,6 +122,7 @@ class Mesh(NamedTuple):
 
     tp: int
     cp: int
+    cp_inner: int
     ep: int
     etp: int
     replicas: int
@@ -174,13 +176,19 @@ class Placer:
         self._placement = cache(Placement)
         self._placements = cache(self._new_placements)
         self._sends = cache(self._new_sends)
+        self.in_segments = cache(self._in_segments)
         self._alone = self._group(span_of(cluster, ((1, 1),)))
+
+    def _in_segments(self, hosts: int) -> Placer:
+        """The placer for a job that takes only so many hosts of each NVLink domain; 0 takes all."""
+        return _placer_on(self.cluster.in_segments(hosts), self.slowdowns) if hosts else self
 
     def place(self, layout: Layout, *, has_experts: bool) -> tuple[Placement, ...]:
         """The placement of each pipeline rank."""
         mesh = Mesh(
             layout.tp,
             layout.cp,
+            layout.cp_inner,
             layout.ep if has_experts else 1,
             layout.etp if has_experts else 1,
             layout.replicas,
@@ -192,7 +200,8 @@ class Placer:
         return self._placements(_grid(layout), mesh)
 
     def _new_placements(self, grid: Grid, mesh: Mesh) -> tuple[Placement, ...]:
-        sizes_and_strides = ((mesh.tp, 1), (mesh.cp, mesh.tp), (mesh.ep, mesh.etp), (mesh.etp, 1))
+        ring = (mesh.cp // mesh.cp_inner, mesh.tp * mesh.cp_inner)
+        sizes_and_strides = ((mesh.tp, 1), ring, (mesh.cp_inner, mesh.tp), (mesh.ep, mesh.etp), (mesh.etp, 1))
         model = list(map(ModelGroups, *(self._slice(grid, *axis) for axis in sizes_and_strides)))
         copies = mesh.replicas // mesh.shard_size
         dense = self._sharing(grid, mesh.shard_size, copies, mesh.tp, mesh.local_weights)

@@ -163,9 +163,8 @@ def _readiness(
 
 def optimizer_step_bytes(pricing: Pricing, states: Sequence[tuple[int, State]]) -> float:
     """What so many of each state hold during the optimizer's step, with the allocator's slack."""
-    constants = pricing.constants
     return sum(
-        count * (state.lasting_bytes * (1 + constants.state_slack) + state.step_bytes * (1 + constants.slack))
+        count * (state.lasting_bytes * pricing.state_reserve + state.step_bytes * pricing.activation_reserve)
         for count, state in states
     )
 
@@ -186,8 +185,8 @@ def _memory_bytes(
     working_bytes = max([cost.working_bytes for cost in costs], default=0)
     held_bytes = held_at_peak_bytes(moments, [sum([cost.held_bytes for _, cost in chunk.layers]) for chunk in chunks])
     overhead = overhead_of(pricing, placement, layout)
-    constants = pricing.constants
-    slack_bytes = constants.slack * (held_bytes + working_bytes) + constants.state_slack * resident_bytes
+    slack_bytes = (pricing.activation_reserve - 1) * (held_bytes + working_bytes)
+    slack_bytes += (pricing.state_reserve - 1) * resident_bytes
     if (
         at_step_bytes := optimizer_step_bytes(pricing, states)
     ) > resident_bytes + held_bytes + working_bytes + slack_bytes:

@@ -20,7 +20,10 @@ class OneForwardOneBackward(Schedule):
         return chunk % stages
 
     def group(self, pipeline: Pipeline) -> int:
-        return min(pipeline.stages, pipeline.micro_batches)
+        return min(pipeline.asked_group or pipeline.stages, pipeline.micro_batches)
+
+    def period(self, pipeline: Pipeline) -> int:
+        return self.group(pipeline)
 
     def playable(self, pipeline: Pipeline) -> int:
         """With several chunks a rank, the last group counts as whole."""

@@ -96,6 +96,7 @@ class Pipeline(NamedTuple):
     virtual_stages: int
     micro_batches: int
     extra: int = 0  # forward passes that a rank runs ahead, beyond what the schedule needs
+    asked_group: int = 0  # see `Schedule.group`; 0 leaves it to the schedule
 
     @property
     def chunks(self) -> int:

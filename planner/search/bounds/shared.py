@@ -18,8 +18,10 @@ from planner.search.space.layouts import Keys, Space
 from planner.targets.target import PartialLayout
 
 HUGE_BATCH = 2**24  # a micro-batch whose fixed costs vanish: no smaller one is quicker per sample
-_DEGREES = ("tp", "cp", "cp_kind", "ep", "etp")
-_BUFFERED = ("overlap_tp", "overlap_experts", "dispatcher")  # these switches take memory outside the layers
+_DEGREES = ("segment", "tp", "cp", "cp_kind", "cp_inner", "ep", "etp")
+# These switches take memory outside the layers, or rule some activation policies out.
+_BUFFERED = ("overlap_tp", "overlap_experts", "dispatcher", "cuda_graphs")
+LEAST_HOST_SHARE = 0.01  # of the passes: where the host holds them up by less, CUDA graphs are not tried
 
 Level = Callable[[PartialLayout], Iterable[PartialLayout]]
 
@@ -42,6 +44,7 @@ class SharedWork:
         self.space = space
         self.tables = Tables(space.pricing, policies_of(space))
         self.chain = Chain(space.pricing)
+        self._graph_kinds = space.graph_kinds() or [[]]
         self.children = cache(self._children)
         self.shard_table = cache(self._shard_table)
         self.switches = cache(self._undominated_switches)
@@ -63,7 +66,7 @@ class SharedWork:
 
     def _table_per_sample(self, **degrees: object) -> PassTable:
         keys = {"cp": 1, "cp_kind": "ring", "ep": 1, "etp": 1, "micro_batch": HUGE_BATCH}
-        partials = self.space.switches(PartialLayout(degrees, self.space.root.waiting))
+        partials = self.space.switches(PartialLayout(degrees, self.space.root.waiting), self._graph_kinds[0])
         tables = [self.tables.passes(keys | each.keys) for each in partials]
         return scaled(floor(tables), 1 / HUGE_BATCH) if tables else ()
 
@@ -83,11 +86,15 @@ class SharedWork:
     def _undominated_switches(self, parent: PartialLayout) -> list[tuple[PartialLayout, PassTable]]:
         """The settings of the switches, less those whose table is no better than an earlier one's in any entry."""
         kept: list[tuple[PartialLayout, PassTable]] = []
-        for partial in self.space.switches(parent):
-            table = self.tables.passes(partial.keys)
-            rivals = (other for rival, other in kept if all(rival.keys[key] == partial.keys[key] for key in _BUFFERED))
-            if not any(all(map(_no_worse, other, table)) for other in rivals):
-                kept.append((partial, table))
+        for graphs in self._graph_kinds:
+            if kept and not any(_waits_for_the_host(table[0]) for _, table in kept):
+                break
+            for partial in self.space.switches(parent, graphs):
+                table = self.tables.passes(partial.keys)
+                keys = partial.keys
+                rivals = (other for rival, other in kept if all(rival.keys[key] == keys[key] for key in _BUFFERED))
+                if not any(all(map(_no_worse, other, table)) for other in rivals):
+                    kept.append((partial, table))
         return kept
 
     def _schedules(self, pp: int, micro_batches: int) -> list[ScheduleChoice]:
@@ -97,7 +104,10 @@ class SharedWork:
         choices = []
         for partial in self.space.schedules(PartialLayout(sizes, unasked.waiting)):
             keys = {name: value for name, value in partial.keys.items() if name not in sizes}
-            pipeline = Pipeline(SCHEDULES[keys["schedule"]], pp, keys["virtual_stages"], micro_batches)
+            schedule = SCHEDULES[keys["schedule"]]
+            pipeline = Pipeline(
+                schedule, pp, keys["virtual_stages"], micro_batches, asked_group=keys["micro_batch_group"]
+            )
             choices.append(ScheduleChoice(keys, pipeline, flow_of(pipeline)))
         return choices
 
@@ -120,6 +130,10 @@ class SharedWork:
         rare = blocks - sum(common_blocks(pricing).values())
         ranks = [sum(fewest[chunk] for chunk in pipeline.chunks_of(rank)) - rare for rank in range(pipeline.stages)]
         return FewestBlocks(max(0, min(ranks[1:-1], default=0)), max(0, min(ranks)))
+
+
+def _waits_for_the_host(passes: PassTotals) -> bool:
+    return passes.time_s > (1 + LEAST_HOST_SHARE) * (passes.forward_s + passes.backward_s)
 
 
 def _no_worse(one: PassTotals, other: PassTotals) -> bool:

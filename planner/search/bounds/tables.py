@@ -104,7 +104,7 @@ class Tables:
 
     def passes(self, keys: Keys) -> PassTable:
         """The pass table of every layout with these keys."""
-        names = ("tp", "cp", "cp_kind", "ep", "etp", "micro_batch", *SWITCHES)
+        names = ("segment", "tp", "cp", "cp_kind", "cp_inner", "ep", "etp", "micro_batch", *SWITCHES)
         shape = {name: keys[name] for name in names if name in keys}
         is_sharded = keys.get("zero") != 0 or not uses_autocast(self.pricing.software, self.pricing.job, zero=0)
         pp = keys["pp"] if self.pricing.cluster.groups else 1
@@ -134,7 +134,7 @@ class Tables:
         """The shard table of every layout with these keys."""
         if keys["rank_order"] == DEFAULT_RANK_ORDER:  # context ranks then lie as data-parallel ones would
             keys = keys | {"dp": keys["dp"] * keys["cp"], "cp": 1}
-        return self._shard_table(**keys | {"cp_kind": "ring"})
+        return self._shard_table(**keys | {"cp_kind": "ring", "cp_inner": 1})
 
     def _new_shard_table(self, **keys: Any) -> ShardTable:
         layout = Layout(**_ANY_ALGORITHM | keys)
@@ -201,7 +201,7 @@ def _shard_totals(pricing: Pricing, placement: Placement, layout: Layout) -> Sha
     if host_bytes:
         host_fill = host_bytes / sum(overhead.host_room_bytes(pricing, layout, rank) for rank in range(layout.pp))
     overhead_bytes = overhead.overhead_of(pricing, placement, layout).total_bytes
-    reserved = 1 + pricing.constants.state_slack
+    reserved = pricing.state_reserve
     rows = []
     for frees in (False, True) if layout.zero == 3 else (False,):
         costs = {each: sharded(pricing, each, placement, sharding, frees) for each in pricing.type_counts}

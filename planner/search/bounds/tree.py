@@ -120,7 +120,7 @@ class Tree:
         frame = Frame(
             blocks=sum(common_blocks(pricing).values()),
             rooms_bytes=rooms_bytes,
-            reserved=1 + pricing.constants.slack,
+            reserved=pricing.activation_reserve,
             straggling=self.straggling,
             bookkeeping_s=pricing.bookkeeping_s,
             step_host_s=pricing.step_host_s,

@@ -79,6 +79,7 @@ class Surrogate:
         self._sharding = Sharding.of(layout)
         self._weights = self.pipeline.step_weights()
         self.exposures = [self.pipeline.exposure(rank) for rank in range(layout.pp)]
+        self._most_in_flight = self.pipeline.most_in_flight(0) / layout.virtual_stages  # for each block
         self.cost = cache(self._cost)
         self.item = cache(self._item)
         self.reference = cache(self._reference)
@@ -91,7 +92,6 @@ class Surrogate:
     def _item(self, placement: Placement, layer_type: LayerType, strategy: Strategy) -> Item:
         cost = self.cost(placement, layer_type, strategy)
         state = self.pricing.state(layer_type, placement, self._sharding)
-        constants = self.pricing.constants
         weights = self._weights
         if self.pipeline.schedule.splits_backward and cost.time_s:
             weights = self.pipeline.step_weights(cost.deferrable_s / cost.time_s)
@@ -99,10 +99,10 @@ class Surrogate:
         return Item(
             load_s=weights.slowest * cost.time_s * self._straggling + state.update_s + exchange_s,
             fill_s=weights.fill * cost.time_s * self._straggling,
-            resident_bytes=cost.resident_bytes * (1 + constants.state_slack),
-            held_bytes=cost.held_bytes * (1 + constants.slack),
-            host_bytes=state.host_bytes + cost.host_held_bytes,
-            working_bytes=cost.working_bytes * (1 + constants.slack),
+            resident_bytes=cost.resident_bytes * self.pricing.state_reserve,
+            held_bytes=cost.held_bytes * self.pricing.activation_reserve,
+            host_bytes=state.host_bytes + cost.host_held_bytes * self._most_in_flight,
+            working_bytes=cost.working_bytes * self.pricing.activation_reserve,
         )
 
     def placement_of(self, chunk: int) -> Placement:

@@ -9,6 +9,7 @@ from functools import cache
 from math import inf
 from typing import Any
 
+from planner.plan.activations import MODULE_KEYS
 from planner.plan.keys import choices
 from planner.plan.layout import Assignment, Layout
 from planner.plan.split import split_text
@@ -199,6 +200,7 @@ class Candidate:
         counted = scheme.key == "recompute_layers" and scheme.key in self.space.fix
         mixed = len(recomputes) > 1 or counted or (pins and not recomputes <= set(pins))
         keys["recompute"] = "mixed" if mixed else recomputes.pop()
+        keys |= {key: getattr(scheme.options[0], key) for key in MODULE_KEYS}
         if scheme.key == "offload_layers" or (scheme.key and mixed):
             keys[scheme.key] = scheme.first
         ends = surrogate.ends

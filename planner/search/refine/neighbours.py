@@ -9,6 +9,7 @@ from typing import Any
 
 from planner.cost.network.process_groups import FORCED_OPS
 from planner.cost.step import Step
+from planner.plan.activations import MODULE_KEYS, module_names, modules_text
 from planner.plan.layout import Assignment, Layout, Strategy
 from planner.plan.rules import idle_keys
 from planner.plan.schedules import SCHEDULES
@@ -17,7 +18,9 @@ from planner.search.refine.block_moves import Move
 from planner.search.space.collective_options import algorithms_worth_trying
 from planner.search.space.layer_strategies import reshards
 from planner.search.space.layouts import Keys, Space, divisors
+from planner.search.space.module_policies import modules_in
 
+OFFLOAD_STEP = 0.1  # of the optimizer's state
 _NEEDS_CONSENT = ("compression", "sync")  # a plan with these is compared with the lossless one as a whole
 
 
@@ -71,9 +74,29 @@ def _other_values(space: Space, step: Step) -> dict[str, Sequence[Any]]:
     values["shard_size"] = _beside(layout.shard_size, divisors(layout.replicas)) if layout.zero else ()
     if layout.pp > 1 and "split" not in space.fix:
         values["virtual_stages"] = _beside(layout.virtual_stages, range(1, (space.model.blocks + 2) // layout.pp + 1))
+    if space.cluster.devices > space.cluster.domain_devices > space.cluster.devices_per_node:
+        values["segment"] = (0, *divisors(space.cluster.nodes)[1:])
+    values |= {key: found for key, found in _open_values(space, layout).items() if key in space.target.takes}
     for key in ("recompute_layers", "offload_layers"):
         if count := getattr(layout, key):
             values[key] = _beside(count, range(1, space.model.blocks))
+    return values
+
+
+def _open_values(space: Space, layout: Layout) -> dict[str, Sequence[Any]]:
+    """One module more or fewer, and the next share of the optimizer and size of a group."""
+    values: dict[str, Sequence[Any]] = {}
+    for key, known in MODULE_KEYS.items() if layout.recompute in ("none", "selective") else ():
+        names = module_names(getattr(layout, key))
+        # Where nothing is freed yet, a module more could only cost time.
+        present = modules_in(space.pricing, known) if names or layout.offload_modules else ()
+        values[key] = [modules_text(names ^ {name}, known) for name in present]
+    if layout.offload == "optimizer":
+        values["offload_fraction"] = [round(share * OFFLOAD_STEP, 2) for share in range(1, round(1 / OFFLOAD_STEP))]
+    count = layout.micro_batches(space.pricing.global_batch)
+    sizes = [size for size in divisors(count) if size >= layout.pp]
+    beside = _beside(layout.micro_batch_group or layout.pp, sizes)
+    values["micro_batch_group"] = [0 if size == layout.pp else size for size in beside]
     return values
 
 
@@ -88,12 +111,19 @@ def _consequences(layout: Layout, key: str, value: Any) -> Keys:
     if key == "zero":
         return {"shard_size": (layout.shard_size if layout.zero else layout.replicas) if value else 1}
     if key == "recompute":
-        return {"recompute_layers": 0}
+        return {"recompute_layers": 0, "recompute_modules": ""}
+    if key == "recompute_modules":
+        return {"recompute": "selective" if value else "none"}
     if key == "offload":
-        return {"offload_layers": 0}
+        return {"offload_layers": 0, "offload_fraction": 1}
+    if key == "overlap_experts":
+        return {"delay_weight_grads": False}
+    if key == "cp_kind":
+        return {"cp_inner": 1}
     if key == "virtual_stages":
         keeps_schedule = value in SCHEDULES[layout.schedule].virtual_stages
-        return {"split": ""} | ({} if keeps_schedule else {"schedule": "interleaved" if value > 1 else "1f1b"})
+        reset: Keys = {"split": ""} if value > 1 else {"split": "", "micro_batch_group": 0}
+        return reset | ({} if keeps_schedule else {"schedule": "interleaved" if value > 1 else "1f1b"})
     return {}
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import product
 from typing import Any, NamedTuple, get_args
 
-from planner.plan.activations import ActivationPolicy, Recompute
+from planner.plan.activations import KEEP_ALL, MODULE_KEYS, ActivationPolicy, Recompute
 from planner.plan.keys import choices
 from planner.plan.layout import Strategy
 from planner.search.space.layouts import Keys, Space
@@ -31,7 +31,25 @@ class Scheme(NamedTuple):
 
 def policies_of(space: Space) -> tuple[ActivationPolicy, ...]:
     """Every activation policy that a scheme may use, the one that keeps everything first."""
-    return tuple(ActivationPolicy(recompute) for recompute in get_args(Recompute))
+    whole = (policy for recompute in get_args(Recompute) for policy in _alike(space, recompute))
+    return tuple(dict.fromkeys((KEEP_ALL, ActivationPolicy("full"), *whole)))
+
+
+def _alike(space: Space, recompute: Recompute) -> list[ActivationPolicy]:
+    """The policies with this kind of recomputation that all blocks may share."""
+    usual = [policy for policy in space.module_policies if policy.recompute == recompute]
+    names_modules = recompute == "selective" and "recompute_modules" in space.target.takes
+    if not names_modules or space.fix.get("recompute") == "selective":  # the trainer's own choice of modules too
+        usual = list(dict.fromkeys([ActivationPolicy(recompute), *usual]))
+    if not MODULE_KEYS.keys() & space.fix.keys():
+        return usual
+    recomputed = space.open_values("recompute_modules", [policy.recompute_modules for policy in usual])
+    offloaded = space.open_values("offload_modules", [policy.offload_modules for policy in usual])
+    return [
+        ActivationPolicy(recompute, *modules)
+        for modules in dict.fromkeys(product(recomputed, offloaded))
+        if (recompute == "selective" or not modules[0]) and (recompute != "full" or not modules[1])
+    ]
 
 
 def reshards(space: Space, keys: Keys) -> tuple[bool, ...]:
@@ -48,9 +66,11 @@ def schemes_of(space: Space, partial: PartialLayout, *, uniform: bool) -> Iterat
     mixes = target.per_layer != "none" and (pins is None or "mixed" in pins) and counts != [0]
     resharding = reshards(space, keys)
 
-    def legal(recompute: str, recompute_layers: int = 0, offload_layers: int = 0) -> bool:
+    def legal(recompute: str, recompute_layers: int = 0, offload_layers: int = 0, **modules: str) -> bool:
         decisions = {"recompute": recompute, "recompute_layers": recompute_layers, "offload_layers": offload_layers}
-        return space.decided(partial, decisions) is not None
+        modules = dict.fromkeys(MODULE_KEYS, "") | modules
+        keeps_pins = all(text in space.open_values(key, [text]) for key, text in modules.items())
+        return keeps_pins and space.decided(partial, decisions | modules) is not None
 
     if keys["offload"] == "activations":
         if "none" in named and legal("none", 0, 1):
@@ -64,9 +84,11 @@ def schemes_of(space: Space, partial: PartialLayout, *, uniform: bool) -> Iterat
     if target.recomputes_any_blocks and not uniform and mixes and not counts and legal("mixed", 1):
         yield Scheme(tuple(Strategy(*each) for each in product(target.offers["recompute"], resharding)))  # type: ignore[arg-type]
         return
-    for recompute in filter(legal, named):
-        strategies = tuple(Strategy(recompute, reshard) for reshard in resharding)
-        yield from (Scheme((each,)) for each in strategies) if uniform else [Scheme(strategies)]
+    for policy in (each for recompute in named for each in _alike(space, recompute)):
+        modules = {key: getattr(policy, key) for key in MODULE_KEYS}
+        if legal(policy.recompute, **modules):
+            strategies = tuple(Strategy(policy.recompute, reshard, **modules) for reshard in resharding)
+            yield from (Scheme((each,)) for each in strategies) if uniform else [Scheme(strategies)]
     if mixes and not uniform and legal("mixed", 1):
         plain, recomputed = Strategy("none", resharding[-1]), Strategy("full", resharding[-1])
         for count in filter(None, counts) if counts else [0]:

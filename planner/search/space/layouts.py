@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
-from itertools import product
+from functools import cache, cached_property
+from itertools import islice, product
 from math import isqrt
 from typing import Any
 
 from planner.cluster.topology import levels
 from planner.cost.pricing import Pricing
+from planner.plan.activations import ActivationPolicy
+from planner.plan.dispatchers import DISPATCHERS
 from planner.plan.keys import choices
 from planner.plan.layout import DEFAULT_RANK_ORDER, Layout
 from planner.plan.lossy import usual_period
 from planner.plan.rules import idle_keys
 from planner.plan.schedules import SCHEDULES
+from planner.search.space.module_policies import module_policies
+from planner.targets.shared_rules import segment_objection
 from planner.targets.target import PartialLayout, Target
 
 Keys = dict[str, Any]
@@ -29,11 +33,14 @@ FEW_EXPERTS = 16  # with more, ep alone spreads them thinly enough, and they are
 LEAST_CONTEXT_TOKENS = 1024  # per rank; below that, attention is too short to hide its traffic or to fill the device
 
 # The keys that change a layer's kernels and what they wait for, beside the degrees.
-SWITCHES = ("sequence_parallel", "overlap_tp", "overlap_experts", "dispatcher", "loss")
+SWITCHES = (
+    "sequence_parallel", "overlap_tp", "overlap_experts", "delay_weight_grads", "dispatcher", "fused_experts",
+    "cuda_graphs", "loss",
+)  # fmt: skip
 # The degree that must be above 1 for a key to have any effect.
 _NEEDS = {
     "cp_kind": "cp", "rank_order": "pp", "schedule": "pp", "sequence_parallel": "tp", "overlap_tp": "tp",
-    "overlap_experts": "ep", "dispatcher": "ep",
+    "overlap_experts": "ep", "delay_weight_grads": "ep", "dispatcher": "ep",
 }  # fmt: skip
 
 
@@ -65,6 +72,15 @@ class Space:
         self.job = pricing.job.model_copy(update={"attention": pricing.asked_attention})
         self.root = PartialLayout.empty(target)
         self.tiers = levels(self.cluster)
+        routed = (op for body in self.model.bodies for op in body.ops if op.experts)
+        self._experts_per_token = max((op.rows.per_token for op in routed), default=0)
+
+    @cached_property
+    def module_policies(self) -> list[ActivationPolicy]:
+        """The mixes of modules that are tried, if the trainer takes any."""
+        if "recompute_modules" not in self.target.takes:
+            return []
+        return module_policies(self.pricing, self.cluster.device, wide=self.wide)
 
     def decided(self, partial: PartialLayout, keys: Keys) -> PartialLayout | None:
         """The partial layout with these keys too; None if a rule refuses it."""
@@ -79,6 +95,16 @@ class Space:
         """Whether every pinned key has a value that it is pinned to, or has no effect."""
         free = self.fix.keys() - idle_keys(self.model, layout).keys() - {"split"}
         return all(getattr(layout, key) in (choices(self.fix, key) or ()) for key in free)
+
+    def first(self, partial: PartialLayout, **options: Sequence[Any]) -> Iterator[PartialLayout]:
+        """The first legal combination, where each dominates the later ones; all of them if the space is wide."""
+        return islice(self.each(partial, **options), None if self.wide else 1)
+
+    def open_values(self, key: str, usual: Sequence[Any] = ()) -> list[Any]:
+        """Values of a key that has too many to list: the pinned ones, or else the usual ones or the default."""
+        default = getattr(Layout, key)
+        values = choices(self.fix, key) or usual or [default]
+        return [value for value in values if key in self.target.takes or value == default]
 
     def counts(self, key: str, possible: Sequence[int], usual: Iterable[int] | None = None) -> list[int]:
         """The pinned values that are possible, or else the usual ones."""
@@ -100,13 +126,39 @@ class Space:
         reductions = [kind for kind in self.named("in_network") if kind == "none" or self.cluster.in_network_groups]
         priorities = self.named("priority") and self.named("priority_streams")
         possible = divisors(self.cluster.devices) if reductions and priorities else ()
-        return self.each(root, tp=self.counts("tp", possible))
+        return self.each(root, segment=self._segments(), tp=self.counts("tp", possible))
+
+    def _segments(self) -> list[int]:
+        """The most hosts of each NVLink domain that divide the job evenly, unless that would leave most unused."""
+        cluster = self.cluster
+        if (pins := choices(self.fix, "segment")) is not None:
+            return [int(pin) for pin in pins if not segment_objection(cluster, int(pin))]
+        hosts = cluster.domain_devices // cluster.devices_per_node
+        if cluster.nodes <= hosts:
+            return [0]
+        # Degrees are mostly powers of two, so the count's largest such factor comes first.
+        counts = [count for count in range(hosts // 2 + 1, hosts + 1) if not segment_objection(cluster, count)]
+        best = max(counts, key=lambda count: (count & -count, count), default=hosts)
+        return [0 if best == hosts else best]
 
     def context_degrees(self, partial: PartialLayout) -> Iterator[PartialLayout]:
         possible = divisors(self.cluster.devices // partial.keys["tp"]) if self.model.attentions else (1,)
         usual = (cp for cp in possible if cp == 1 or self.pricing.seq_len >= cp * LEAST_CONTEXT_TOKENS)
         for cp in self.counts("cp", possible, usual):
-            yield from self.each(partial, cp=[cp], cp_kind=self.named("cp_kind", {"cp": cp}))
+            for kind in self.each(partial, cp=[cp], cp_kind=self.named("cp_kind", {"cp": cp})):
+                yield from self._inner_degrees(kind)
+
+    def _inner_degrees(self, partial: PartialLayout) -> Iterator[PartialLayout]:
+        """A plain ring; and if it leaves the NVLink domain, the largest all-to-all group that stays inside."""
+        tp, cp = partial.keys["tp"], partial.keys["cp"]
+        possible = divisors(cp)[1:-1] if partial.keys["cp_kind"] == "ring" else ()
+        if "cp_inner" in self.fix:
+            yield from self.each(partial, cp_inner=[n for n in self.open_values("cp_inner") if n in (1, *possible)])
+            return
+        yield from self.each(partial, cp_inner=[1])
+        if "cp_inner" in self.target.takes and tp * cp > self.cluster.domain_devices:
+            inside = [count for count in reversed(possible) if tp * count <= self.cluster.domain_devices]
+            yield from self.first(partial, cp_inner=inside)
 
     def pipeline_degrees(self, partial: PartialLayout) -> Iterator[PartialLayout]:
         left = self.cluster.devices // (partial.keys["tp"] * partial.keys["cp"])
@@ -139,10 +191,14 @@ class Space:
         state_bytes = BYTES_PER_PARAMETER * self.model.parameters / self.cluster.devices
         if state_bytes < LEAST_OFFLOADED_BYTES and "offload" not in self.fix and not self.wide:
             offloads = [kind for kind in offloads if kind in ("none", "activations")]
-        for partial in self.each(mesh, zero=zeros, offload=offloads, **lossy):
+        narrowed = sorted(self.named("quantised_weights"), reverse=True)
+        kinds = self.each(mesh, zero=zeros, offload=offloads, **lossy)
+        for partial in (each for kind in kinds for each in self.first(kind, quantised_weights=narrowed)):
+            shares = self.open_values("offload_fraction")
+            shares = shares if partial.keys["offload"] == "optimizer" else [share for share in shares if share == 1]
             usual = usual_period(partial.keys["sync"])  # a longer period is always faster, so it is never searched
             periods = [each for each in choices(self.fix, "sync_period") or [usual] if each != 1]
-            yield from self.each(partial, sync_period=periods if usual > 1 else [1])
+            yield from self.each(partial, sync_period=periods if usual > 1 else [1], offload_fraction=shares)
 
     def _allowed(self, key: str) -> list[str]:
         default = getattr(Layout, key)
@@ -171,10 +227,11 @@ class Space:
             return self.counts("shard_size", [1])
         tp, replicas = keys["tp"], keys["dp"] * keys["cp"]
         possible = divisors(replicas)[::-1]
-        blocks = [self.cluster.nvlink_domain or 0, self.cluster.domain_devices]
+        cluster = self.cluster.in_segments(keys["segment"])
+        blocks = [cluster.nvlink_domain or 0, cluster.domain_devices]
         blocks += [tier.blocks.size for tier in self.tiers]
         aligned = {next((size for size in possible if size * tp <= block), 1) for block in blocks}
-        wider = [size for size in possible if size * tp >= self.cluster.domain_devices]
+        wider = [size for size in possible if size * tp >= cluster.domain_devices]
         if self.job.adapter != "none":  # frozen weights are small enough for a few ranks to hold
             wider = [size for size in possible if size > 1]
         each_pass = keys["zero"] > 1 and (keys["pp"] == 1 or self.pricing.software.sharding == "zero")
@@ -186,13 +243,45 @@ class Space:
         usual = sorted({*thinned(possible, 1.2), possible[-1]})
         return self.each(partial, micro_batch=self.counts("micro_batch", possible, usual))
 
-    def switches(self, partial: PartialLayout) -> Iterator[PartialLayout]:
-        """The keys that change a layer's kernels and what they wait for. Tensor traffic overlaps wherever it can."""
-        options = {key: self.named(key, partial.keys) for key in ("overlap_experts", "dispatcher")}
-        for each in self.each(partial, sequence_parallel=self.named("sequence_parallel", partial.keys), **options):
-            overlaps = list(self.each(each, overlap_tp=sorted(self.named("overlap_tp", partial.keys), reverse=True)))
-            for overlap in overlaps if self.wide else overlaps[:1]:
-                yield from self.each(overlap, loss=self.named("loss"))
+    def graph_kinds(self) -> list[list[str]]:
+        """Without graphs, and with them: the kinds in their order of choice. Either may be pinned away."""
+        named = self.named("cuda_graphs")
+        order = ["layers", "step"]
+        if self.model.experts:  # a step's graph has a fixed capacity, which only a balanced router is sure to keep to
+            order = ["step", "layers"] if self.job.router_imbalance == 1 or "cuda_graphs" in self.fix else ["layers"]
+        kinds = (["none"], order)
+        return list(filter(None, ([name for name in kind if name in named] for kind in kinds)))
+
+    def switches(self, partial: PartialLayout, graphs: Sequence[str]) -> Iterator[PartialLayout]:
+        """The keys that change a layer's kernels and what they wait for, with the first of `graphs` that is legal.
+
+        Of a switch that only ever saves time, the quicker value is taken wherever it is legal.
+        """
+        keys = partial.keys
+        quicker = {key: sorted(self.named(key, keys), reverse=True) for key in ("overlap_tp", "delay_weight_grads")}
+        fused = sorted(self.named("fused_experts"), reverse=True) if self.model.experts else [False]
+        options = {key: self.named(key, keys) for key in ("sequence_parallel", "overlap_experts")}
+        for each in self.each(partial, loss=self.named("loss"), **options):
+            delays = [delay for delay in quicker["delay_weight_grads"] if delay <= each.keys["overlap_experts"]]
+            for overlap in self.first(each, overlap_tp=quicker["overlap_tp"]):
+                yield from self.first(
+                    overlap,
+                    cuda_graphs=graphs,
+                    fused_experts=fused,
+                    dispatcher=self._dispatchers(keys),
+                    delay_weight_grads=delays,
+                )
+
+    def _dispatchers(self, keys: Keys) -> list[str]:
+        """Those with kernels of their own first. Gathering all tokens sends less only if a token has many experts."""
+        named = self.named("dispatcher", keys)
+        gathering_pays = keys.get("ep", 1) < self._experts_per_token
+
+        def rank(name: str) -> int:
+            dispatcher = DISPATCHERS[name]
+            return 0 if dispatcher.has_kernels else 2 if not dispatcher.broadcasts else 1 if gathering_pays else 3
+
+        return sorted(named, key=rank)
 
     def schedules(self, partial: PartialLayout) -> Iterator[PartialLayout]:
         """The legal numbers of chunks a rank, each with its legal schedules."""
@@ -207,10 +296,17 @@ class Space:
         names = self.named("schedule", partial.keys)
         for count in counts:
             taking = [name for name in names if count in SCHEDULES[name].virtual_stages]
-            legal = {
-                each.keys["schedule"]: each for each in self.each(partial, virtual_stages=[count], schedule=taking)
-            }
+            groups = self._groups(partial.keys) if count > 1 else [0]
+            kinds = self.each(partial, virtual_stages=[count], schedule=taking)
+            grouped = (next(self.each(kind, micro_batch_group=groups), None) for kind in kinds)
+            legal = {each.keys["schedule"]: each for each in grouped if each}
             yield from (each for name, each in legal.items() if SCHEDULES[name].only_instead_of not in legal)
+
+    def _groups(self, keys: Keys) -> list[int]:
+        """The sizes of an interleaved rank's group of micro-batches that divide a step, from the smallest."""
+        count = self.pricing.global_batch // (keys["dp"] * keys["micro_batch"])
+        larger = [size for size in divisors(count) if keys["pp"] < size < 2 * keys["pp"]]
+        return self.open_values("micro_batch_group", [0, *larger])
 
     def _usual_virtual_stages(self, pp: int) -> list[int]:
         """Up to four, and beyond that the powers of two and those that share the blocks out most evenly."""

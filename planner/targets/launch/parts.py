@@ -10,6 +10,7 @@ from planner.model.graph import Model
 from planner.plan.activations import Recompute
 from planner.plan.job import AttentionKernel
 from planner.plan.layout import Assignment
+from planner.plan.precision import PRECISIONS
 from planner.targets.target import Case
 
 
@@ -110,7 +111,8 @@ def scan_kernels(model: Model) -> list[Requirement]:
 
 def gradient_bytes(precision: str | None, software: str) -> int:
     """Of one element of a gradient bucket: trainers count buckets in elements, and plans in MiB."""
-    return 4 if precision == "fp32" or precision in software_named(software).fp32_gradients else 2
+    base = PRECISIONS.get(precision or "", PRECISIONS["bf16"]).base
+    return 4 if base == "fp32" or base in software_named(software).fp32_gradients else 2
 
 
 def render(template: str, **values: object) -> str:

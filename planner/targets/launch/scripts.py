@@ -111,6 +111,7 @@ def slurm_script(case: Case, export: Export) -> str:
         cluster=cluster,
         hosts=compress(host_order(cluster)),
         leaves=-(-cluster.nodes // cluster.nodes_per_leaf) if cluster.nodes_per_leaf else 0,
+        segment=case.layout.segment,
         sharp=case.layout.in_network != "none",
         required=[setting.name for setting in settings_of(export) if setting.required],
     )

@@ -5,24 +5,28 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from planner.cost.memory.model_state import gradient_bytes
+from planner.cost.software import software_named
 from planner.model.architecture import architecture_of
 from planner.model.dimensions import Architecture
 from planner.plan.layout import DEFAULT_RANK_ORDER, Assignment
 from planner.targets.launch import parts
-from planner.targets.launch.parts import Export, Requirement, UserSetting, attention_kernel, gradient_bytes
+from planner.targets.launch.parts import Export, Requirement, UserSetting, attention_kernel
+from planner.targets.megatron import speed_flags
 from planner.targets.megatron.mixer_flags import Flag, block_symbols, hybrid_pattern, sparse_kernels
 from planner.targets.megatron.model_flags import model_differences, model_flags
 from planner.targets.megatron.releases import release_of
 from planner.targets.megatron.rules import (
     MEGATRON,
     cudnn_trains_latent_attention,
-    has_grouped_matmuls,
 )
 from planner.targets.moe_routing import routing_of
 from planner.targets.target import Case
 
 SHARDING = {2: "optim_grads", 3: "optim_grads_params"}
 CP_KINDS = {"ring": "p2p", "all-to-all": "a2a"}
+LOSSES = {"fused": "native", "in-place": "te"}
+FP8_ATTENTION_FILE = "fp8_attention.py"
 OPTIMIZERS = {"adamw": "adam", "sgd": "sgd", "muon": "muon"}
 DATA_PATH = UserSetting("DATA_PATH", "The prefix of the .bin and .idx files that tools/preprocess_data.py wrote")
 TOKENIZER = UserSetting("TOKENIZER", "A Hugging Face tokenizer: its folder or its id")
@@ -50,8 +54,11 @@ def export(case: Case, assignment: Assignment) -> Export:
     script = (
         "hybrid" if block_symbols(shape) else {"decoder": "gpt", "encoder": "bert", "encoder-decoder": "t5"}[shape.kind]
     )
+    path = replace(parts.SCRIPT, meaning=f"The path of pretrain_{script}.py in Megatron-LM {release.version}")
+    wrappers = {FP8_ATTENTION_FILE: parts.render("megatron/fp8_attention.py.j2")} if job.attention_dtype else {}
     return Export(
-        program=(replace(parts.SCRIPT, meaning=f"The path of pretrain_{script}.py in Megatron-LM {release.version}"),),
+        files=wrappers,
+        program=(*map(parts.Beside, wrappers), path),
         arguments=[[word if isinstance(word, UserSetting) else str(word) for word in flag] for flag in flags],
         environment=_environment(case),
         trainer=Requirement("megatron-core", "megatron.core"),
@@ -74,7 +81,7 @@ def _split_differences(case: Case, assignment: Assignment) -> Iterator[str]:
 
 
 def _environment(case: Case) -> dict[str, str | None]:
-    variables = {"CUDA_DEVICE_MAX_CONNECTIONS": _cuda_queues(case)}
+    variables = {"CUDA_DEVICE_MAX_CONNECTIONS": _cuda_queues(case), **speed_flags.environment(case)}
     if _overlaps_without_multicast(case):
         variables["UB_SKIPMC"] = "1"
     return variables
@@ -110,14 +117,19 @@ def _parallel_flags(case: Case, shape: Architecture, assignment: Assignment) -> 
     yield "--expert-model-parallel-size", layout.ep
     yield "--expert-tensor-parallel-size", layout.etp if case.model.experts else layout.tp
     if block_symbols(shape):
-        yield "--hybrid-layer-pattern", hybrid_pattern(shape, assignment.blocks)
+        yield "--hybrid-layer-pattern", hybrid_pattern(shape, assignment.blocks, job.mtp_layers)
     elif layout.pp > 1:  # always explicit: left to itself, Megatron has dropped layers that do not divide
         yield "--pipeline-model-parallel-layout", pipeline_layout(assignment.blocks, job.mtp_layers)
     if hashed := min(routing_of(case.model).hashed_blocks, assignment.blocks[0]):
         yield "--moe-num-hash-layers", hashed
     if job.mtp_layers:
         yield "--mtp-num-layers", job.mtp_layers
-    if layout.cp > 1:
+    if layout.micro_batch_group:
+        yield "--microbatch-group-size-per-virtual-pipeline-stage", layout.micro_batch_group
+    if layout.cp_inner > 1:
+        sizes = (layout.cp_inner, layout.cp // layout.cp_inner)
+        yield "--cp-comm-type", "a2a+p2p", "--hierarchical-context-parallel-sizes", *sizes
+    elif layout.cp > 1:
         yield "--cp-comm-type", "allgather" if shape.indexer else CP_KINDS[layout.cp_kind]
     if layout.sequence_parallel:
         yield ("--sequence-parallel",)
@@ -127,19 +139,15 @@ def _parallel_flags(case: Case, shape: Architecture, assignment: Assignment) -> 
         yield "--high-priority-stream-groups", "tp", "cp", "pp", "ep", "ep_tp"
     if layout.rank_order != DEFAULT_RANK_ORDER:
         yield ("--use-tp-pp-dp-mapping",)
-    if layout.dispatcher == "deepep":
-        yield "--moe-token-dispatcher-type", "flex", "--moe-flex-dispatcher-backend", "deepep"
-    elif case.model.experts:
-        yield "--moe-token-dispatcher-type", "alltoall"
-    if layout.overlap_experts:
-        yield ("--overlap-moe-expert-parallel-comm",)
 
 
 def _sharding_flags(case: Case) -> Iterator[Flag]:
     layout = case.layout
-    yield "--optimizer", OPTIMIZERS[case.job.optimizer]
-    if layout.zero:
-        yield ("--use-distributed-optimizer",)
+    if layout.zero and case.job.optimizer == "muon":
+        yield release_of(case.job).sharded_muon_flags
+    else:
+        yield "--optimizer", OPTIMIZERS[case.job.optimizer]
+        yield from [("--use-distributed-optimizer",)] * bool(layout.zero)
     if layout.zero > 1:
         yield "--use-megatron-fsdp", "--data-parallel-sharding-strategy", SHARDING[layout.zero]
         yield "--ckpt-format", "fsdp_dtensor", "--init-model-with-meta-device", "--no-gradient-accumulation-fusion"
@@ -148,10 +156,10 @@ def _sharding_flags(case: Case) -> Iterator[Flag]:
         yield "--num-distributed-optimizer-instances", instances
     if layout.overlap_grads:
         yield ("--overlap-grad-reduce", "--overlap-param-gather") if layout.zero else ("--overlap-grad-reduce",)
-    if narrowed := layout.compression == "bf16":
+    if layout.compression == "bf16" or case.job.gradient_dtype == "bf16":
         yield ("--grad-reduce-in-bf16",)
     if layout.bucket_mib:
-        element_bytes = 2 if narrowed else gradient_bytes(case.job.precision, MEGATRON.software)
+        element_bytes = gradient_bytes(software_named(MEGATRON.software), case.job, layout)
         yield "--ddp-bucket-size", max(1, round(layout.bucket_mib * 2**20 / element_bytes))
     if layout.in_network != "none":
         yield "--use-sharp", "--sharp-enabled-group", "dp_replica" if instances > 1 else "dp"
@@ -163,20 +171,13 @@ def _memory_flags(case: Case, shape: Architecture) -> Iterator[Flag]:
         method, count = ("block", layout.recompute_layers) if layout.recompute_layers else ("uniform", 1)
         count *= max(map(len, block_symbols(shape)), default=1)  # each letter is a layer
         yield "--recompute-granularity", "full", "--recompute-method", method, "--recompute-num-layers", count
-    elif layout.recompute == "selective":
-        modules = {
-            "core_attn": attention_kernel(case, MEGATRON.software) == "unfused",
-            "layernorm": True,
-            "moe_act": shape.experts and has_grouped_matmuls(case.cluster),
-            "mla_up_proj": shape.latent,
-        }
-        yield "--recompute-granularity", "selective", "--recompute-modules", *filter(modules.get, modules)
+    yield from speed_flags.module_flags(case)
     if layout.offload == "optimizer":
-        yield "--optimizer-cpu-offload", "--optimizer-offload-fraction", 1.0, "--use-precision-aware-optimizer"
+        yield "--optimizer-cpu-offload", "--optimizer-offload-fraction", float(layout.offload_fraction)
     if layout.offload_layers:
         yield "--cpu-offloading-num-layers", layout.offload_layers
-    if layout.loss == "fused":  # not Transformer Engine's kernel, which Megatron withdrew for its numerics
-        yield "--cross-entropy-loss-fusion", "--cross-entropy-fusion-impl", "native"
+    if layout.loss in LOSSES:
+        yield "--cross-entropy-loss-fusion", "--cross-entropy-fusion-impl", LOSSES[layout.loss]
 
 
 def _attention_backend(case: Case, shape: Architecture) -> str:
@@ -190,23 +191,20 @@ def _attention_backend(case: Case, shape: Architecture) -> str:
 
 
 def _kernel_flags(case: Case, shape: Architecture) -> Iterator[Flag]:
-    precision = case.job.precision
-    if precision != "fp32":
-        yield ("--fp16" if precision == "fp16" else "--bf16",)
-    if precision == "fp8":  # delayed scaling, the default, excludes selective recomputation
-        yield "--fp8-format", "hybrid", "--fp8-recipe", "tensorwise"
+    yield from speed_flags.precision_flags(case)
     yield "--transformer-impl", "transformer_engine", "--attention-backend", _attention_backend(case, shape)
     if shape.kind == "decoder":
         yield ("--no-create-attention-mask-in-dataloader",)
-    if shape.experts:
-        yield ("--moe-grouped-gemm",) * has_grouped_matmuls(case.cluster) + ("--moe-permute-fusion",)
+    yield from speed_flags.expert_flags(case, shape)
+    yield from speed_flags.graph_flags(case, shape)
 
 
 def _requirements(case: Case, shape: Architecture) -> Iterator[Requirement]:
     flash = _attention_backend(case, shape) == "flash"
     engine = release_of(case.job).engine_for_latent_flash if flash and shape.latent else ""
+    least = max(engine or "0", speed_flags.least_engine(case), key=lambda version: [*map(int, version.split("."))])
     yield Requirement("torch", "torch", "2.6")
-    yield Requirement("transformer-engine", "transformer_engine", engine or "2.1")  # for the fused permutation
+    yield Requirement("transformer-engine", "transformer_engine", least)
     yield Requirement("transformers", "transformers")  # the tokenizer
     if case.layout.zero < 2:  # the head adds its gradient with a CUDA extension of Apex
         yield Requirement("apex", "fused_weight_gradient_mlp_cuda")
@@ -216,8 +214,7 @@ def _requirements(case: Case, shape: Architecture) -> Iterator[Requirement]:
         yield Requirement("flash-attn", "flash_attn")
     yield from parts.scan_kernels(case.model)
     yield from sparse_kernels(shape)
-    if case.layout.dispatcher == "deepep":
-        yield Requirement("deep-ep", "deep_ep")
+    yield from speed_flags.requirements(case)
     if case.job.optimizer == "muon":
         yield Requirement("emerging-optimizers", "emerging_optimizers")
 
@@ -237,6 +234,7 @@ def _notes(case: Case) -> Iterator[str]:
         yield "Before Hopper, overlap_tp uses a slower path (UB_SKIPMC=1), so it may gain less than predicted."
     if case.layout.loss == "fused" and case.job.precision in ("fp32", "fp16"):
         yield "Megatron's fused loss rounds the logits' gradient to bf16. To avoid that, plan with --fix loss=plain."
+    yield from speed_flags.notes(case)
     if case.job.mean_document_len:
         yield (
             "The plan prices attention within documents. pretrain_gpt.py attends over the whole sequence unless its "

@@ -81,10 +81,9 @@ def job_suits_the_mixers(model: Model, cluster: Cluster, job: Job) -> str | None
             f"planner exports no recurrent or sparse attention for Megatron {release.version}. "
             f"Use job.trainer_version={RELEASES[0].version}."
         )
-    if job.mtp_layers and block_symbols(shape):
-        return "planner exports no multi-token prediction for Megatron's hybrid stack. Use job.mtp_layers=0."
-    is_recent = all(device.architecture in ("hopper", "blackwell") for device in cluster.device_kinds)
-    if shape.indexer and (not is_recent or job.precision in ("fp16", "fp32") or job.attention == "unfused"):
+    if shape.indexer and (
+        not shared_rules.is_recent(cluster) or job.precision in ("fp16", "fp32") or job.attention == "unfused"
+    ):
         return "Megatron's kernels for sparse attention need Hopper or Blackwell, and bf16. Use another target."
     return None
 

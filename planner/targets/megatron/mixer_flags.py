@@ -46,10 +46,11 @@ def _mixer_symbol(block: Architecture) -> str:
     return "M" if block.recurrent else "*"
 
 
-def hybrid_pattern(shape: Architecture, blocks: tuple[int, ...]) -> str:
-    """The letters of each chunk's blocks, with a bar between two chunks."""
+def hybrid_pattern(shape: Architecture, blocks: tuple[int, ...], mtp_layers: int) -> str:
+    """The letters of each chunk's blocks, with a bar between two chunks, and of each prediction layer after a slash."""
     symbols = block_symbols(shape)
-    return "|".join("".join(symbols[start:stop]) for start, stop in pairwise(accumulate(blocks, initial=0)))
+    chunks = ("".join(symbols[start:stop]) for start, stop in pairwise(accumulate(blocks, initial=0)))
+    return "|".join(chunks) + ("/*E" if shape.experts else "/*-") * mtp_layers
 
 
 def indexer_sharing(shape: Architecture) -> tuple[int, int] | None:

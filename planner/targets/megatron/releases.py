@@ -15,6 +15,10 @@ class MegatronRelease(Release):
     norms_whole_queries: bool  # latent attention without a low rank for its queries gets a norm on them
     has_mixer_flags: bool  # those that planner writes for recurrent layers and sparse attention
     muon_overlaps: bool  # the gradient reduction
+    sharded_muon_flags: tuple[str, ...]
+    has_fused_experts: bool  # and with them the narrowed head, and a parser that 8-bit attention can be added to
+    graph_scope_flag: str
+    step_graph_flags: tuple[str, ...]
     # From this version Transformer Engine pads latent attention's values for FlashAttention-2. Empty if the release
     # takes no version as late as that.
     engine_for_latent_flash: str
@@ -28,6 +32,10 @@ RELEASES = (
         norms_whole_queries=True,
         has_mixer_flags=True,
         muon_overlaps=True,
+        sharded_muon_flags=("--optimizer", "muon", "--use-distributed-optimizer"),
+        has_fused_experts=True,
+        graph_scope_flag="--cuda-graph-modules",
+        step_graph_flags=("--cuda-graph-impl", "full_iteration"),
         engine_for_latent_flash="2.17",
     ),
     MegatronRelease(
@@ -38,6 +46,10 @@ RELEASES = (
         norms_whole_queries=False,
         has_mixer_flags=False,
         muon_overlaps=False,
+        sharded_muon_flags=("--optimizer", "dist_muon"),
+        has_fused_experts=False,
+        graph_scope_flag="--cuda-graph-scope",
+        step_graph_flags=("--cuda-graph-impl", "local", "--cuda-graph-scope", "full_iteration"),
         engine_for_latent_flash="",
     ),
 )

@@ -7,15 +7,11 @@ from planner.model.graph import Model
 from planner.plan.job import Job
 from planner.plan.layout import DEFAULT_RANK_ORDER
 from planner.targets import lossy_rules, shared_rules
-from planner.targets.megatron import families
+from planner.targets.megatron import families, speed_rules
 from planner.targets.megatron.releases import RELEASES, release_of
 from planner.targets.target import Case, Target, reads
 
 DEEPEP_RANKS = (2, 4, 8, 16, 32, 64, 128, 144, 160)  # those that DeepEP 1.2.1 has both kernels and settings for
-
-
-def has_grouped_matmuls(cluster: Cluster) -> bool:
-    return all(device.architecture not in ("volta", "turing") for device in cluster.device_kinds)
 
 
 def cudnn_trains_latent_attention(cluster: Cluster) -> bool:
@@ -121,12 +117,12 @@ def _experts_need_sequence_parallel(case: Case) -> str | None:
 @reads("zero", "overlap_grads", "offload")
 def _sharding_suits_the_optimizer(case: Case) -> str | None:
     layout, optimizer = case.layout, case.job.optimizer
-    if optimizer != "adamw" and layout.zero:
-        return f"planner exports Megatron's sharding for Adam's state only, not for that of {optimizer}. Use zero=0."
+    if layout.zero > (most := {"adamw": 3, "muon": 1}.get(optimizer, 0)):
+        return f"planner exports Megatron's sharding of {optimizer} up to zero={most}. Use that."
     if optimizer == "muon" and layout.overlap_grads and not release_of(case.job).muon_overlaps:
         return "This release's Muon cannot overlap the gradient reduction. Use overlap_grads=false."
-    if layout.offload == "optimizer" and layout.zero != 1:
-        return "Megatron offloads only the distributed optimizer. Use zero=1, or offload=none."
+    if layout.offload == "optimizer" and (layout.zero != 1 or optimizer != "adamw"):
+        return "Megatron offloads only the distributed optimizer, with Adam. Use zero=1, or offload=none."
     return None
 
 
@@ -149,6 +145,8 @@ def _fsdp_stands_alone(case: Case) -> str | None:
 def _optimizer_instances_divide_the_experts(case: Case) -> str | None:
     layout = case.layout
     instances = layout.replicas // layout.shard_size if layout.zero else 1
+    if instances > 1 and case.job.updater.updates_whole_matrices:
+        return f"Megatron shards {case.job.optimizer} over all replicas. Use shard_size={layout.replicas}."
     if case.model.experts and instances and layout.expert_replicas % instances:
         return (
             f"shard_size={layout.shard_size} makes {instances} optimizer instances, which must divide the experts' "
@@ -180,8 +178,8 @@ def _expert_overlap_has_a_partner(case: Case) -> str | None:
         need = "ep above 1, and an interleaved schedule if there is a pipeline"
     elif layout.recompute in ("full", "mixed") or layout.recompute_layers or layout.offload == "activations":
         need = "recompute=none or selective, and activations on the device"
-    elif job.precision == "fp32" or job.mtp_layers > (layout.pp > 1):
-        need = "16-bit weights, and no multi-token prediction but one layer in a pipeline"
+    elif job.precision == "fp32" or (job.mtp_layers > (layout.pp > 1) and not release_of(job).has_fused_experts):
+        need = "16-bit weights, and in this release no multi-token prediction but one layer in a pipeline"
     else:
         return None
     return f"overlap_experts needs {need}. Use overlap_experts=false."
@@ -258,14 +256,20 @@ MEGATRON = Target(
         "overlap_grads": (True, False),
         "overlap_tp": (False, True),
         "overlap_experts": (False, True),
-        "dispatcher": ("all-to-all", "deepep"),
+        "delay_weight_grads": (False, True),
+        "dispatcher": ("all-to-all", "deepep", "hybridep", "all-gather"),
+        "fused_experts": (False, True),
+        "cuda_graphs": ("none", "layers", "step"),
+        "quantised_weights": (False, True),
         "offload": ("none", "optimizer", "activations"),
         "loss": ("fused",),
         "rank_order": (DEFAULT_RANK_ORDER, "tp-cp-pp-dp"),
         "in_network": ("none", "shards", "replicas"),
         "compression": ("none", "bf16"),
     },
-    accepts={"priority_streams": (True,), "loss": ("plain",)},
+    accepts={"priority_streams": (True,), "loss": ("plain", "in-place")},
+    takes=("recompute_modules", "offload_modules", "offload_fraction", "cp_inner", "micro_batch_group"),
+    narrows=("gradient_dtype", "moment_dtype", "attention_dtype", "quantised_head"),
     per_layer="leading",
     uneven_stages=True,
     builds_towers=False,
@@ -279,6 +283,7 @@ MEGATRON = Target(
         shared_rules.job_takes("Megatron", "frozen_layers", 0),
         shared_rules.job_takes("Megatron", "compile", False),
         _job_suits_its_optimizer_and_model,
+        speed_rules.job_suits_its_types,
         _latent_attention_has_a_kernel,
     ),
     rules=(
@@ -303,15 +308,16 @@ MEGATRON = Target(
         shared_rules.sequence_parallel_divides_the_sequence,
         shared_rules.tp_overlap_needs_sequence_parallel,
         _tp_overlap_has_16_bit_buffers,
-        shared_rules.interleaving_takes_whole_groups,
         _rank_order_suits_the_experts,
         _expert_overlap_has_a_partner,
         shared_rules.deepep_needs_its_hardware,
         _deepep_has_kernels_for_the_group,
+        shared_rules.hybridep_needs_its_hardware,
         _activation_offload_stands_alone,
         _one_kind_of_recomputation,
         families.hybrid_stack_is_plain,
         _sharp_has_its_group,
         _buckets_need_overlap,
+        *speed_rules.RULES,
     ),
 )

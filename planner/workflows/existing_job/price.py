@@ -19,7 +19,8 @@ from planner.targets.importing.reading import Reading
 from planner.targets.importing.source import Source, Supplied
 from planner.workflows.existing_job.changes import changes_between, with_few_changes
 from planner.workflows.inputs.resolve import Inputs, Settings, gather_inputs, split_key, with_settings
-from planner.workflows.planning.estimate import FOLLOWERS, estimate_plan, plain_layout
+from planner.workflows.planning.consent import narrowed_gradients
+from planner.workflows.planning.estimate import FOLLOWERS, estimate_plan, plain_layout, step_of
 from planner.workflows.planning.recommend import recommend_plan
 
 _SIZE_KEYS = {"nodes", "devices", "devices_per_node", "hosts"}
@@ -37,6 +38,7 @@ def estimate_from(
     supplied = supplied or Supplied()
     target = {split_key(key)[1]: value for key, value in settings.items()}.get("target")
     plan, inputs, reading = price_job(path, model, cluster, settings, supplied)
+    plan = plan.model_copy(update={"lossy": plan.lossy or narrowed_gradients(step_of(plan))})
     if target:
         reading.confined = {}
     imported = Imported(

@@ -47,7 +47,7 @@ def check_job(model: Model, cluster: Cluster, job: Job) -> None:
         remedy = f"Use --seq-len {model.max_seq_len} or less, or a config with a longer table."
         raise refuse(f"{model.name} has learned positions for only {model.max_seq_len} tokens.", remedy)
     for device in cluster.device_kinds:
-        if (job.precision == "fp8" and not device.fp8_tflops) or (job.precision == "bf16" and not device.bf16):
+        if job.precision and not job.arithmetic.runs_on(device):
             remedy = f"Use --precision {'bf16' if device.bf16 else 'fp16'}."
             raise refuse(f"{device.name} has no {job.precision} arithmetic.", remedy)
     if job.frozen_layers > model.blocks:

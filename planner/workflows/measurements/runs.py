@@ -26,6 +26,8 @@ from planner.plan.keys import pinned, refusal
 from planner.plan.layout import Assignment
 from planner.plan.rules import shape_objections
 from planner.plan.split import blocks_by_matmuls, implied_assignment, split_text
+from planner.targets.importing.reading import Reading
+from planner.targets.megatron.read.settings import read_fields
 from planner.targets.shared_rules import deepep_needs_its_hardware
 from planner.targets.target import Case
 from planner.workflows.measurements import rows
@@ -36,7 +38,19 @@ Row = Mapping[str, Any]
 ANSWER_KEYS = (
     "step_time_s", "step_time_range_s", "fits", "peak_allocated_gib", "peak_reserved_gib", "peak_memory_gib", "caveats",
 )  # fmt: skip
-ROW_KEYS = ("id", "model", "cluster", "job", "layout", "measured", "source", "group", "assumed", *rows.REMARKS)
+ROW_KEYS = (
+    "id",
+    "model",
+    "cluster",
+    "job",
+    "layout",
+    "settings",
+    "measured",
+    "source",
+    "group",
+    "assumed",
+    *rows.REMARKS,
+)
 MEASURED_KEYS = ("step_time_s", "oom", "peak_memory_gib", "memory_kind")
 PRESENT = 9999  # the year of a run that names none
 
@@ -48,6 +62,7 @@ class Run:
     job: Job
     software: Software
     assignment: Assignment
+    doubts: tuple[str, ...] = ()  # settings that it is not priced with
 
     def step(self, constants: Constants | None = None) -> Step:
         return price(Pricing(self.model, self.cluster, self.job, self.software, constants), self.assignment)
@@ -96,10 +111,13 @@ def run_of(row: Row, cluster: Cluster | None = None) -> Run:
     software = software_for(str(framework), int(float(year)))
     # Benchmarks balance their routers, so a run is taken to have done so unless it says otherwise.
     defaults = {"seq_len": model.default_seq_len, "precision": "bf16", "router_imbalance": 1}
-    job = validate(Job, defaults | job_keys, "job")
+    reading = _reading(row, model, software)
+    job = validate(Job, defaults | job_keys | reading.job, "job")
     if not job.global_batch:
         raise PlannerError("missing_key", "job.global_batch is missing.", "Add it.")
-    keys: dict[str, Any] = {"loss": software.loss, **pinned(layout_keys)}
+    keys: dict[str, Any] = {"loss": software.loss, **pinned(layout_keys | reading.layout)}
+    if software.quantised_weights and job.arithmetic.quantisation and keys.get("zero", 1):
+        keys.setdefault("quantised_weights", True)
     if any(isinstance(value, list) for value in keys.values()):
         raise PlannerError("bad_value", "A layout key has several values.", "Give each key one.")
     layout = plain_layout(model, cluster.devices, {"sequence_parallel": software.transformer_engine} | keys)
@@ -118,15 +136,28 @@ def run_of(row: Row, cluster: Cluster | None = None) -> Run:
         and not deepep_needs_its_hardware(Case(model, cluster, job, with_deepep))
     ):
         layout = with_deepep
-    return Run(model, cluster, job, software, implied_assignment(model, layout))
+    doubts = tuple(f"{doubt.setting}, which {doubt.why}" for doubt in reading.doubts)
+    return Run(model, cluster, job, software, implied_assignment(model, layout), doubts)
+
+
+def _reading(row: Row, model: Model, software: Software) -> Reading:
+    """The keys that the row's `settings` give. Those that it does not name are left to its `job` and `layout`."""
+    if not _part(row, "settings"):
+        return Reading("")
+    if not software.wrapped_kernels:
+        message = f"The row has settings, and only Megatron's are read, not those of {software.name} code."
+        raise PlannerError("bad_value", message, "Set job.framework, or leave the settings out.")
+    return read_fields(row["settings"], model.blocks)
 
 
 def answer_to(row: Row, cluster: Cluster | None = None) -> dict[str, Any]:
     try:
-        prediction = prediction_of(run_of(row, cluster).step())
+        run = run_of(row, cluster)
+        prediction = prediction_of(run.step())
     except PlannerError as error:
         return {"id": row["id"], "error": str(error)}
-    return {"id": row["id"]} | {key: getattr(prediction, key) for key in ANSWER_KEYS}
+    answer = {"id": row["id"]} | {key: getattr(prediction, key) for key in ANSWER_KEYS}
+    return answer | {"caveats": [*prediction.caveats, *run.doubts]}
 
 
 def _part(row: Row, key: str) -> Any:

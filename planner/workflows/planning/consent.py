@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from planner.cost.pricing import Pricing
 from planner.cost.step import Step, price
 from planner.errors import PlannerError
 from planner.plan.document import Lossy
@@ -49,7 +50,20 @@ def lossy_of(step: Step) -> Lossy | None:
     if not (name := lossy_name(step.layout)):
         return None
     exact = replace(step.layout, **{key: getattr(Layout, key) for key in LOSSY_KEYS})
-    lossless_s = price(step.pricing, replace(step.assignment, layout=exact)).time_s
+    return _lossy(name, step, price(step.pricing, replace(step.assignment, layout=exact)).time_s)
+
+
+def narrowed_gradients(step: Step) -> Lossy | None:
+    """What a job gains by keeping its gradients in bf16, where its trainer would keep them in fp32."""
+    pricing = step.pricing
+    own = pricing.job.model_copy(update={"gradient_dtype": None})
+    if pricing.job.gradient_dtype != "bf16" or not pricing.software.keeps_fp32_gradients(own):
+        return None
+    exact = price(Pricing(pricing.model, pricing.cluster, own, pricing.software), step.assignment)
+    return _lossy("bf16", step, exact.time_s)
+
+
+def _lossy(name: str, step: Step, lossless_s: float) -> Lossy:
     return Lossy(
         method=name,
         change=LOSSY[name].change,

@@ -31,17 +31,21 @@ _FLEXIBLE = ("zero", "sequence_parallel", "cp_kind", "schedule", "overlap_grads"
 FOLLOWERS = {
     "dp": ("shard_size", "in_network"),
     "tp": ("etp", "sequence_parallel", "overlap_tp"),
-    "pp": ("split", "virtual_stages", "schedule"),
+    "pp": ("split", "virtual_stages", "schedule", "micro_batch_group"),
     "virtual_stages": ("split", "schedule"),
     "schedule": ("virtual_stages", "split"),
     "sequence_parallel": ("overlap_tp",),
-    "zero": ("shard_size", "local_weights"),
+    "zero": ("shard_size", "local_weights", "quantised_weights"),
     "bucket_mib": ("buckets",),
     "buckets": ("bucket_mib",),
     "sync": ("sync_period",),
-    "recompute": ("recompute_layers",),
-    "recompute_layers": ("recompute",),
-    "offload": ("offload_layers",),
+    "recompute": ("recompute_layers", "recompute_modules"),
+    "recompute_modules": ("recompute", "recompute_layers"),
+    "overlap_experts": ("delay_weight_grads",),
+    "cp": ("cp_inner",),
+    "cp_kind": ("cp_inner",),
+    "recompute_layers": ("recompute", "recompute_modules"),
+    "offload": ("offload_layers", "offload_fraction"),
 }
 
 
@@ -126,7 +130,7 @@ def plain_layout(model: Model, devices: int, keys: Mapping[str, Any]) -> Layout:
     dp = keys.get("dp", devices // ways)
     virtual_stages = 2 if 2 in SCHEDULES[layout.schedule].virtual_stages and layout.pp > 1 else 1
     virtual_stages = keys.get("virtual_stages", max(virtual_stages, (layout.split.count("/") + 1) // layout.pp))
-    zero = keys.get("zero", int(layout.shard_size > 1))
+    zero = keys.get("zero", int(layout.shard_size > 1 or layout.quantised_weights))
     implied = {
         "dp": dp,
         "etp": layout.tp,
@@ -135,8 +139,8 @@ def plain_layout(model: Model, devices: int, keys: Mapping[str, Any]) -> Layout:
         "zero": zero,
         "shard_size": dp * layout.cp if zero else 1,
         "sync_period": usual_period(layout.sync),
-        "recompute": "mixed" if layout.recompute_layers else "none",
-        "offload": "activations" if layout.offload_layers else "none",
+        "recompute": "mixed" if layout.recompute_layers else "selective" if layout.recompute_modules else "none",
+        "offload": "activations" if layout.offload_layers else "optimizer" if layout.offload_fraction < 1 else "none",
         "offload_layers": model.blocks - 1 if layout.offload == "activations" else 0,
     }
     layout = Layout(**implied | dict(keys))

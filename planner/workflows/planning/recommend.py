@@ -18,6 +18,7 @@ from planner.workflows.inputs.resolve import Inputs
 from planner.workflows.planning import consent
 from planner.workflows.planning.advice import advice_for
 from planner.workflows.planning.estimate import priced
+from planner.workflows.planning.narrower import narrower_advice
 from planner.workflows.planning.network_hints import unused_notes
 from planner.workflows.planning.nothing_fits import failure
 from planner.workflows.planning.searches import search_for
@@ -40,7 +41,8 @@ def recommend_plan(inputs: Inputs, top: int = TOP, report: Report = _quiet, *, p
     search, entries = finished_search(inputs, lambda share: report(0.6 * share), of=of)
     plan, step = chosen_plan(inputs, search, entries, top, report)
     notes = [*plan.notes, *unused_notes(step, TARGETS[plan.trainer]), *consent.allowed_notes(inputs.job, step.layout)]
-    return plan.model_copy(update={"advice": advice_for(inputs, search, step), "notes": notes})
+    advice = [*advice_for(inputs, search, step), *narrower_advice(step, TARGETS[plan.trainer])]
+    return plan.model_copy(update={"advice": advice, "notes": notes})
 
 
 def chosen_plan(

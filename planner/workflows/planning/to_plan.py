@@ -83,7 +83,9 @@ def _stages(step: Step) -> Iterator[Stage]:
                 name=model.layers[index].name,
                 role=model.layers[index].role,
                 chunk=chunk,
-                **assignment.strategies[index]._asdict(),
+                recompute=assignment.strategies[index].recompute,
+                reshard=assignment.strategies[index].reshard,
+                offload=assignment.strategies[index].offload,
             )
             for chunk in step.pipeline.chunks_of(rank)
             for index in spans[chunk]

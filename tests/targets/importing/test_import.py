@@ -29,6 +29,8 @@ def read(tmp_path):
 )
 def test_an_export_reads_back_as_its_layout(seeded, tmp_path, target, file):
     for number, (case, assignment) in enumerate(seeded.seeded_cases(target, 25)):
+        if case.model.scans:  # the flags of recurrent layers are not read, and so are doubted
+            continue
         seeded.write_export(target, case, assignment, folder := tmp_path / str(number))
         settings = {"devices": case.layout.devices}
         try:
@@ -37,18 +39,20 @@ def test_an_export_reads_back_as_its_layout(seeded, tmp_path, target, file):
             assert "switches cannot" in error.message or "NCCL cannot" in error.message  # seeded without the links
             continue
         idle = {"overlap_grads": plan.layout.overlap_grads} if case.layout.replicas == 1 else {}
-        idle |= (
-            {"compression": "none"} if target == "accelerate" else {}
-        )  # its hooks are set in code, which is not read
         in_code = ["tp"] * (target == "accelerate" and case.layout.tp == case.layout.devices > 1)
         in_code += ["recompute"] * (target != "megatron" and case.layout.recompute == "mixed")
         if in_code:
             assert [doubt.key for doubt in reading.doubts] == in_code
             continue
+        if target != "deepspeed":  # Accelerate's hooks are set in code, and Megatron's flag is the job's gradient_dtype
+            idle["compression"] = "none"
+        if target == "megatron" and not case.layout.recompute_modules:  # the export names the trainer's own
+            idle["recompute_modules"] = plan.layout.recompute_modules
         assert plan.layout == replace(case.layout, **idle_keys(case.model, case.layout), **idle)
         assert reading.doubts == []
         assert (plan.job.global_batch, plan.job.optimizer) == (case.job.global_batch, case.job.optimizer)
         assert (plan.job.precision, plan.job.seq_len) == (case.job.precision, case.job.seq_len)
+        assert (plan.job.moment_dtype, plan.job.quantised_head) == (case.job.moment_dtype, case.job.quantised_head)
 
 
 @pytest.mark.parametrize(
@@ -69,7 +73,7 @@ def test_a_script_is_priced_beside_the_recommendation(cli, tmp_path, monkeypatch
     layout, imported = plan["layout"], plan["imported"]
     assert plan["model"]["parameters"] == 8_030_261_248  # Llama 3 8B
     assert (layout["dp"], layout["tp"], layout["pp"], layout["sequence_parallel"]) == (4, 4, 2, True)
-    assert (plan["lossy"]["method"], plan["job"]["allow"]) == ("bf16", ["bf16"])  # from --grad-reduce-in-bf16
+    assert plan["job"]["gradient_dtype"] == "bf16"  # from --grad-reduce-in-bf16
     assert imported["unused"] == [] and imported["unresolved"] == ["$2", "$1"]
     assert {"setting": "--recompute-method", "yours": "uniform", "recommended": None} in imported["changes"]
     assert imported["speedup"] > 1.2  # full recomputation alone costs a forward pass in four

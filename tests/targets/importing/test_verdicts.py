@@ -68,14 +68,14 @@ def test_a_refusal_names_its_cause(estimate, name, text, named):
 @pytest.mark.parametrize(
     ("text", "setting"),
     [
-        (f"{RUN} --fp8-param-gather", "--fp8-param-gather"),
+        (f"{RUN} --use-nccl-ub", "--use-nccl-ub"),
         (f"{RUN} --log-everything-twice", "--log-everything-twice"),  # it only begins as harmless ones do
-        (f"{RUN} --fp8-format hybrid --fp8-recipe mxfp8", "--fp8-recipe"),
+        (f"{RUN} --fp8-format hybrid --fp8-recipe custom", "--fp8-recipe"),
         (f"{RUN} --no-gradient-accumulation-fusion", "--no-gradient-accumulation-fusion"),
         (f"{RUN} --squared-relu", "--squared-relu"),
         (RUN.replace("--vocab-size 50257", "--merge-file m.txt --vocab-file ja-100k.json"), "--vocab-file"),
         (f"{RUN} --decoder-seq-length 128", "--decoder-seq-length"),
-        (f"{RUN} --cross-entropy-loss-fusion --cross-entropy-fusion-impl te", "--cross-entropy-fusion-impl"),
+        (f"{RUN} --cross-entropy-loss-fusion --cross-entropy-fusion-impl liger", "--cross-entropy-fusion-impl"),
         (f"{RUN} $EXTRA", "$EXTRA"),
         (f"{RUN} --optimizer $OPT", "--optimizer"),
         (f"source site.sh\n{RUN}", "site.sh"),
@@ -95,12 +95,12 @@ def test_a_doubt_withholds_the_verdict(estimate, text, setting):
 
 
 def test_a_verdict_follows_once_the_doubts_are_ignored(estimate, cli):
-    screen = estimate(f"{RUN} --fp8-param-gather $EXTRA", "-o", "job.json").out
+    screen = estimate(f"{RUN} --use-nccl-ub $EXTRA", "-o", "job.json").out
     assert screen.startswith("No verdict") and not any(word in screen.lower() for word in ("fit", "faster", "free"))
     assert cli("estimate", "job.json").status == cli("explain", "job.json").status == 2
     plan = cli(*shlex.split(screen.rpartition("Next: ")[2])[1:], "--json").json
     assert plan["prediction"]["fits"] and plan["imported"]["speedup"] >= 1
-    assert plan["imported"]["ignored"] == ["--fp8-param-gather", "$EXTRA"]
+    assert plan["imported"]["ignored"] == ["--use-nccl-ub", "$EXTRA"]
 
 
 def test_arguments_and_variables_choose_the_branches(estimate):
@@ -181,9 +181,10 @@ def test_torchtitans_toml_and_its_changes_applied(estimate, settings):
 def test_config_fields_give_keys_as_flags_do():
     fields = {"pipeline_model_parallel_size": 2, "num_layers": 8, "virtual_pipeline_model_parallel_size": 2}
     fields |= {"bf16": True, "grad_reduce_in_fp32": False, "fp8": None, "recompute_modules": [], "nccl_ub": False}
-    reading = read_settings(fields | {"attention_backend": "auto", "cuda_graph_impl": "local"}, "run")
-    assert [reading.layout[key] for key in ("split", "schedule", "compression")] == ["2/2/2/2", "interleaved", "bf16"]
-    assert [doubt.setting for doubt in reading.doubts] == ["cuda_graph_impl"]
+    reading = read_settings(fields | {"attention_backend": "auto", "mlp_chunks_for_training": 2}, "run")
+    assert [reading.layout[key] for key in ("split", "schedule")] == ["2/2/2/2", "interleaved"]
+    assert reading.job["gradient_dtype"] == "bf16"
+    assert [doubt.setting for doubt in reading.doubts] == ["mlp_chunks_for_training"]
 
 
 def test_no_setting_is_both_harmless_and_priced():

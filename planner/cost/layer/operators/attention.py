@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from planner.cost.layer.operators.elementwise import Streams
-from planner.cost.layer.operators.kind import OpContext, OpCost, OperatorKind, Transfer
+from planner.cost.layer.operators.kind import Axis, OpContext, OpCost, OperatorKind, Transfer
 from planner.model.graph import Attention, Op
 from planner.plan.job import AttentionKernel, Job
 
@@ -55,7 +55,9 @@ class SoftmaxAttention(OperatorKind):
         if _gathers_context(context):
             yield from _gathered(op, context)
         elif context.shard.cp > 1:
-            yield from _ring(op, cost, context) if context.shard.ring else _all_to_all(op, context)
+            yield from _ring(op, cost, context) if context.shard.ring else _all_to_all(op, context, "context")
+            if context.shard.cp_inner > 1:
+                yield from _all_to_all(op, context, "context_inner")
 
 
 def _gathers_context(context: OpContext) -> bool:
@@ -83,10 +85,12 @@ def _fused(op: Op, context: OpContext) -> OpCost:
     heads = heads_of(op)
     rows, width_in, width_out = context.shape(op)
     gathers = _gathers_context(context)
-    steps = shard.cp if shard.ring and not gathers else 1
+    steps = shard.cp // shard.cp_inner if shard.ring and not gathers else 1
     keys = mean_keys(op, context.job) + kernels.constants.edge_keys * steps
     scores = rows * keys * heads.heads / shard.tp
-    score_flops = 2 * (heads.head_dim + heads.value_dim) + kernels.constants.score_flops * (1 + heads.dropout)
+    is_narrowed = context.job.attention_dtype == "fp8"
+    matmul_flops = 2 * (heads.head_dim + heads.value_dim) / (kernels.constants.fp8_attention_rate if is_narrowed else 1)
+    score_flops = matmul_flops + kernels.score_flops * (1 + heads.dropout)
     math_s = scores * score_flops / kernels.attention_flops_per_s(_kernel(op, context))
 
     input_bytes = rows * width_in * kernels.element_bytes
@@ -98,7 +102,10 @@ def _fused(op: Op, context: OpContext) -> OpCost:
         others_bytes = (shard.cp - 1) * _kv_elements(op, context) * kernels.element_bytes
     elif shard.cp > 1:
         launches += 4 * steps
-        reordered_bytes = 3 * output_bytes * steps if shard.ring else 4 * input_bytes
+        reordered_bytes = 3 * output_bytes * steps * shard.ring
+        reordered_bytes += 4 * input_bytes * (not shard.ring or shard.cp_inner > 1)
+    if is_narrowed:  # the operands are read in 16 bits, and written and saved in 8
+        reordered_bytes += 1.5 * (input_bytes + output_bytes)
     backward_bytes = reordered_bytes + 2 * (input_bytes + output_bytes + others_bytes)
     # The next matmul saves the output, unless it keeps another precision or another order.
     saves_output = kernels.precision.quantisation is not None or not shard.ring
@@ -107,7 +114,7 @@ def _fused(op: Op, context: OpContext) -> OpCost:
         backward_s=FUSED_BACKWARD_RATIO * math_s + kernels.stream_s(backward_bytes, 2 * launches),
         forward_launches=launches,
         backward_launches=2 * launches,
-        saved_bytes=input_bytes + others_bytes + output_bytes * saves_output,
+        saved_bytes=input_bytes / (1 + is_narrowed) + others_bytes + output_bytes * saves_output,
         output_bytes=output_bytes,
         working_bytes=input_bytes + 3 * (output_bytes + others_bytes),
     )
@@ -161,7 +168,7 @@ def _softmax(heads: Attention, count: float, context: OpContext) -> Streams:
 
 def _ring(op: Op, cost: OpCost, context: OpContext) -> Iterator[Transfer]:
     """Each step passes keys and values on under the last step's kernel; backward, their gradients too."""
-    cp = context.shard.cp
+    cp = context.shard.cp // context.shard.cp_inner
     elements = _kv_elements(op, context)
     size_bytes = elements * context.kernels.element_bytes
     gradient_bytes = 4 * elements if context.software.dtensor else size_bytes  # PyTorch sums them in fp32
@@ -179,10 +186,10 @@ def _gathered(op: Op, context: OpContext) -> Iterator[Transfer]:
     yield Transfer("context", "reduce_scatter", elements * gradient_bytes, forward=False, times=2)
 
 
-def _all_to_all(op: Op, context: OpContext) -> Iterator[Transfer]:
+def _all_to_all(op: Op, context: OpContext, axis: Axis) -> Iterator[Transfer]:
     """Queries, keys and values trade their share of the sequence for a share of the heads; the output trades back."""
     rows, width_in, width_out = context.shape(op)
     element_bytes = context.kernels.element_bytes
     for forward in (True, False):
-        yield Transfer("context", "all_to_all", rows * width_in * element_bytes / 3, forward, times=3)
-        yield Transfer("context", "all_to_all", rows * width_out * element_bytes, forward)
+        yield Transfer(axis, "all_to_all", rows * width_in * element_bytes / 3, forward, times=3)
+        yield Transfer(axis, "all_to_all", rows * width_out * element_bytes, forward)

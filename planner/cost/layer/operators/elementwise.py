@@ -46,6 +46,8 @@ class Elementwise(OperatorKind):
 
     def cost(self, op: Op, context: OpContext) -> OpCost:
         streams = self.streams(op, context)
+        if context.shard.fused_experts and op.split == "local":  # it runs in the epilogues of the matmuls beside it
+            streams = streams._replace(forward=0, backward=streams.saved, forward_kernels=0, backward_kernels=0)
         tensor_bytes = self.tensor_bytes(op, context)
         return OpCost(
             forward_s=context.kernels.stream_s(streams.forward * tensor_bytes, streams.forward_kernels),
@@ -131,7 +133,9 @@ class CrossEntropy(Elementwise):
     def streams(self, op: Op, context: OpContext) -> Streams:
         streams = super().streams(op, context)
         software = context.software
-        if context.shard.loss == "fused" and software.fused_loss_in_fp32:
+        if context.shard.loss == "in-place":
+            streams = self.one_kernel._replace(working=0)  # the gradient overwrites the logits
+        elif context.shard.loss == "fused" and software.fused_loss_in_fp32:
             streams = self.fused_in_fp32 if context.kernels.precision.is_mixed else self.one_kernel
         elif (
             context.shard.loss == "fused"

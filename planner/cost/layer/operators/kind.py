@@ -11,9 +11,10 @@ from planner.cost.layer.roofline import Kernels
 from planner.cost.layer.tuning import Training
 from planner.cost.software import Software
 from planner.model.graph import Op
+from planner.plan.dispatchers import DISPATCHERS, Dispatcher
 from planner.plan.job import Job
 
-Axis = Literal["tensor", "context", "expert", "expert_tensor"]
+Axis = Literal["tensor", "context", "context_inner", "expert", "expert_tensor"]
 
 
 class Shard(NamedTuple):
@@ -29,6 +30,9 @@ class Shard(NamedTuple):
     ep: int = 1
     etp: int = 1
     whole_gradients: bool = True  # the rank has a buffer of whole gradients, which a matmul can add to
+    cp_inner: int = 1
+    dispatcher: Dispatcher = DISPATCHERS["all-to-all"]
+    fused_experts: bool = False
 
 
 class OpShape(NamedTuple):

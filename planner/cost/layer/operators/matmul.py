@@ -12,6 +12,7 @@ from planner.plan.frozen_formats import FrozenFormat
 from planner.plan.job import Job
 from planner.plan.precision import Quantisation
 
+WEIGHTED_BIAS_STREAMS = (14, 19)  # of the output's size, moved by its elementary operators in each pass
 AUTOCAST_BYTES = 6  # moved per element: read in fp32, and written in 16 bits
 
 
@@ -44,8 +45,10 @@ def parts_of(op: Op, context: OpContext) -> int:
 
 
 def quantisation_of(op: Op, context: OpContext) -> Quantisation | None:
-    """How the operator narrows its operands. Routers and heads do not."""
-    return context.kernels.precision.quantisation if context.in_block and op.name != "router" else None
+    """How the operator narrows its operands. Routers do not, nor does a head unless the job says so."""
+    job = context.job
+    is_narrowed = job.quantised_head if op.name == "lm_head" else context.in_block or job.mtp_layers
+    return context.kernels.precision.quantisation if is_narrowed and op.name != "router" else None
 
 
 class Matmul(OperatorKind):
@@ -74,7 +77,7 @@ class Matmul(OperatorKind):
             return kernels.alignment_slowdown(shape.width_in, shape.width_out)
         if context.shard.autocast:  # autocast does not cover grouped matmuls, which stay on the CUDA cores
             return kernels.device.fp16_tflops / kernels.device.fp32_tflops
-        return 1
+        return 1 / kernels.constants.grouped_rate
 
     def cost(self, op: Op, context: OpContext) -> OpCost:
         product = _product(op, context)
@@ -90,11 +93,13 @@ class Matmul(OperatorKind):
         if stored and stored.is_quantised and context.in_block:
             kernels.append(_unpacking(product, context, stored))
         if quantisation:
-            kernels.append(_quantising(product, context, quantisation))
+            kernels.append(_quantising(op, product, context, quantisation))
         elif _casts_weight(context):
             kernels.append(_autocasting(op, product, context))
-        if op.experts and context.software.transformer_engine:
+        if op.experts and context.software.transformer_engine and not context.shard.fused_experts:
             kernels.append(_expert_loop(product, context, quantised=quantisation is not None))
+            if op.split == "row" and _has_bias(op):
+                kernels.append(_weighted_bias(product, context))
         total = _Kernels(*map(sum, zip(*kernels, strict=True)))
         element_bytes = context.kernels.element_bytes
         output_gradients = 0 if context.makes_logits(op) else product.outputs  # the loss counts those
@@ -155,6 +160,20 @@ def _product(op: Op, context: OpContext) -> _Product:
     )
 
 
+def _has_bias(op: Op) -> bool:
+    return op.parameters > op.width_in * op.width_out * max(op.experts, 1)
+
+
+def _weighted_bias(product: _Product, context: OpContext) -> _Kernels:
+    """Megatron scales each expert's last bias by the router's fp32 weights, adds it, and joins and casts the pieces."""
+    output_bytes = product.outputs * context.kernels.element_bytes
+    forward_streams, backward_streams = WEIGHTED_BIAS_STREAMS
+    return _Kernels(
+        forward_s=context.kernels.stream_s(forward_streams * output_bytes, 2 * product.experts),
+        input_s=context.kernels.stream_s(backward_streams * output_bytes, 4 * product.experts),
+    )
+
+
 def _accumulation(op: Op, product: _Product, context: OpContext) -> _Kernels:
     """Adds the weight's gradient to its buffer, and sums the bias's."""
     kernels = context.kernels
@@ -170,8 +189,7 @@ def _accumulation(op: Op, product: _Product, context: OpContext) -> _Kernels:
         moved_bytes = product.weights * (2 * buffer_bytes + element_bytes)
         launches = product.parts
     weight_s = kernels.stream_s(moved_bytes, kernels=0)
-    has_bias = op.parameters > op.width_in * op.width_out * max(op.experts, 1)
-    if has_bias:
+    if _has_bias(op):
         weight_s += kernels.stream_s(product.outputs * element_bytes, product.parts)
         launches += product.parts
     return _Kernels(weight_s=weight_s, backward_launches=launches)
@@ -193,12 +211,17 @@ def _unpacking(product: _Product, context: OpContext, stored: FrozenFormat) -> _
     return _in_both_passes(context.kernels.stream_s(moved_bytes, launches), launches)
 
 
-def _quantising(product: _Product, context: OpContext, quantisation: Quantisation) -> _Kernels:
+def _quantising(op: Op, product: _Product, context: OpContext, quantisation: Quantisation) -> _Kernels:
     """The input and the output's gradient are narrowed, and the weight too unless Transformer Engine keeps it so."""
     weights = 0 if context.software.transformer_engine else product.weights
+    inputs = product.inputs
+    outputs = product.outputs
+    if context.shard.fused_experts:  # the kernel that makes the tensor between the two matmuls also narrows it
+        inputs *= op.split == "column"
+        outputs *= op.split == "row"
     return _Kernels(
-        forward_s=context.kernels.stream_s(quantisation.cast_bytes * (product.inputs + weights), product.parts),
-        input_s=context.kernels.stream_s(quantisation.cast_bytes * (product.outputs + weights), product.parts),
+        forward_s=context.kernels.stream_s(quantisation.cast_bytes * (inputs + weights), product.parts),
+        input_s=context.kernels.stream_s(quantisation.cast_bytes * (outputs + weights), product.parts),
         forward_launches=product.parts,
         backward_launches=product.parts,
     )
@@ -214,8 +237,8 @@ def _autocasting(op: Op, product: _Product, context: OpContext) -> _Kernels:
 def _expert_loop(product: _Product, context: OpContext, *, quantised: bool) -> _Kernels:
     """Transformer Engine's grouped matmul is a loop of plain launches, with a cast for each expert if it quantises."""
     constants = context.kernels.constants
-    launches = product.experts * constants.launch_s / constants.wrapped_launch_s
-    casts = product.experts * quantised
+    launches = product.experts * constants.expert_launch_s / constants.wrapped_launch_s
+    casts = launches * quantised
     return _Kernels(forward_launches=launches + casts, backward_launches=2 * launches + casts)
 
 

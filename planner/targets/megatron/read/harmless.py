@@ -94,7 +94,7 @@ HARMLESS = (
     """)
     # Details of a feature that another setting or program switches on; a log lists them all
     | names("""
-        activation_offload_fraction batch_invariant_backend bert_embedder_type classes_fraction cuda_graph_scope
+        activation_offload_fraction batch_invariant_backend bert_embedder_type classes_fraction
         cuda_graph_warmup_steps data_per_class_fraction dino_bottleneck_size dino_freeze_last_layer
         dino_head_hidden_size dino_local_crops_number dino_local_img_size dino_teacher_temp dino_warmup_teacher_temp
         dino_warmup_teacher_temp_epochs dsa_kernel_backend fp4_recipe grpo_clamp_eps_lower grpo_clamp_eps_upper
@@ -122,6 +122,9 @@ HARMLESS = (
 )  # fmt: skip
 # Of the harmless and the priced flags, those that take no value, beside all that start with no_ or disable_.
 SWITCHES = names("""
+    delay_wgrad_compute fine_grained_activation_offloading fp4_param_gather fp8_output_proj moe_paged_stash
+    moe_router_fusion moe_router_padding_for_quantization reuse_grad_buf_for_mxfp8_param_ag te_rng_tracker
+    use_fused_weighted_squared_relu use_transformer_engine_op_fuser
     account_for_embedding_in_pipeline_split account_for_loss_in_pipeline_split accumulate_allreduce_grads_in_fp32
     add_qkv_bias adlr_autoresume allow_ambiguous_pad_tokens apply_layernorm_1p apply_query_key_layer_scaling
     apply_wd_to_qk_layernorm async_save attention_softmax_in_fp32 auto_detect_ckpt_format bert_no_binary_head bf16

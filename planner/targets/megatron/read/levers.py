@@ -7,14 +7,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from itertools import chain
 from typing import NamedTuple
 
+from planner.plan.activations import OFFLOADABLE, RECOMPUTABLE, modules_text
 from planner.plan.job import Choice
 from planner.plan.layout import DEFAULT_RANK_ORDER
+from planner.plan.precision import PRECISIONS
 from planner.targets.importing.reading import Settings, names
 from planner.targets.launch.parts import gradient_bytes
 from planner.targets.megatron.read.pipeline import ROUND_SETTINGS, SPLIT_SETTINGS, chunk_blocks, virtual_stages
 from planner.targets.megatron.rules import MEGATRON
+from planner.targets.megatron.speed_flags import FP8_RECIPES, OFFLOADED, RECOMPUTED
 
 
 class Lever(NamedTuple):
@@ -34,7 +38,9 @@ class Caveat(NamedTuple):
 
 # Config fields, flags and older flags that are another name for an argument.
 SYNONYMS = {
-    "fp8_format": "fp8", "norm_epsilon": "layernorm_epsilon", "num_moe_experts": "num_experts",
+    "fp8_format": "fp8", "fp4_format": "fp4", "fp8_param": "fp8_param_gather", "fp4_param": "fp4_param_gather",
+    "microbatch_group_size_per_virtual_pipeline_stage": "microbatch_group_size_per_vp_stage",
+    "norm_epsilon": "layernorm_epsilon", "num_moe_experts": "num_experts",
     "bucket_size": "ddp_bucket_size", "average_in_collective": "ddp_average_in_collective",
     "grad_reduce_in_fp32": "accumulate_allreduce_grads_in_fp32", "encoder_seq_length": "seq_length",
     "num_layers_in_first_pipeline_stage": "decoder_first_pipeline_num_layers", "encoder_num_layers": "num_layers",
@@ -50,6 +56,8 @@ NEGATIONS = {
 }  # fmt: skip
 _STAGES = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
 _KERNELS = {"flash": "flash2", "fused": "cudnn", "unfused": "unfused", "local": "unfused"}
+_RECIPES = {recipe: precision for precision, recipe in FP8_RECIPES.items()}
+_MOMENTS = ("exp_avg_dtype", "exp_avg_sq_dtype")
 _RECOMPUTE = ("recompute_granularity", "recompute_method", "recompute_num_layers")
 
 
@@ -72,7 +80,25 @@ def _under_tp(key: str, name: str) -> Lever:
 
 
 def _precision(flags: Settings) -> str:
-    return "fp8" if flags.get("fp8") else "bf16" if flags.flag("bf16") else "fp16" if flags.flag("fp16") else "fp32"
+    if flags.get("fp4"):
+        return "nvfp4"
+    if flags.get("fp8"):
+        return _RECIPES.get(str(flags.get("fp8_recipe")).rpartition(".")[2], "fp8")
+    return "bf16" if flags.flag("bf16") else "fp16" if flags.flag("fp16") else "fp32"
+
+
+def _is_quantised(flags: Settings) -> bool:
+    return PRECISIONS[_precision(flags)].quantisation is not None
+
+
+def _words(flags: Settings, name: str) -> set[str]:
+    """The words of a list, as a command line or a log has it."""
+    return set(re.findall(r"[a-z]\w*", re.sub(r"\w+\.", "", str(flags.get(name) or "")))) - {"none"}
+
+
+def _moment_dtype(flags: Settings) -> str | None:
+    is_narrow = all(_words(flags, name) & {"bf16", "bfloat16"} for name in _MOMENTS)
+    return "bf16" if flags.flag("use_precision_aware_optimizer") and is_narrow else None
 
 
 def _is_local(flags: Settings) -> bool:
@@ -108,23 +134,25 @@ def _zero(flags: Settings) -> int:
         return flags.choice("data_parallel_sharding_strategy", _STAGES, 0)
     if flags.flag("use_torch_fsdp2"):
         return 3 if flags.flag("torch_fsdp2_reshard_after_forward", True) else 2
-    return int(flags.flag("use_distributed_optimizer"))
+    return int(flags.flag("use_distributed_optimizer") or flags.get("optimizer") == "dist_muon")
 
 
 def _overlaps_grads(flags: Settings) -> bool:
     return flags.flag("overlap_grad_reduce") or _zero(flags) > 1
 
 
-def _narrowed(flags: Settings) -> str | None:
-    """`bf16` where gradients that would be reduced in fp32 are not."""
-    is_wide = flags.flag("accumulate_allreduce_grads_in_fp32", not flags.flag("grad_reduce_in_bf16"))
-    return "bf16" if _precision(flags) in ("bf16", "fp8") and _zero(flags) < 2 and not is_wide else None
+def _gradient_dtype(flags: Settings) -> str | None:
+    """None where it is Megatron's own: fp32 beside bf16, and fp16 beside fp16."""
+    base = PRECISIONS[_precision(flags)].base
+    is_wide = flags.flag("accumulate_allreduce_grads_in_fp32", base == "bf16" and not flags.flag("grad_reduce_in_bf16"))
+    return {("bf16", False): "bf16", ("fp16", True): "fp32"}.get((base, is_wide))
 
 
 def _bucket_mib(flags: Settings) -> float | None:
     if not (elements := flags.optional("ddp_bucket_size")) or not _overlaps_grads(flags) or _zero(flags) > 1:
         return None
-    return elements * (2 if _narrowed(flags) else gradient_bytes(_precision(flags), MEGATRON.software)) / 2**20
+    element_bytes = {"bf16": 2, "fp32": 4}.get(_gradient_dtype(flags) or "")
+    return elements * (element_bytes or gradient_bytes(_precision(flags), MEGATRON.software)) / 2**20
 
 
 def _in_network(flags: Settings) -> str | None:
@@ -160,19 +188,77 @@ def _offload(flags: Settings) -> str:
 
 
 def _loss(flags: Settings) -> str:
-    """Every fusion is priced as the native one, which an export uses."""
-    return "fused" if flags.flag("cross_entropy_loss_fusion") else "plain"
+    if not flags.flag("cross_entropy_loss_fusion"):
+        return "plain"
+    return "in-place" if flags.get("cross_entropy_fusion_impl") == "te" else "fused"
 
 
-_OPTIMIZERS = {"adam": "adamw", "sgd": "sgd", "muon": "muon"}
-_NARROWING = ("grad_reduce_in_bf16", "accumulate_allreduce_grads_in_fp32")
+def _recompute_modules(flags: Settings) -> str | None:
+    if _granularity(flags) != "selective":
+        return None
+    words = _words(flags, "recompute_modules") or {"core_attn"}
+    return modules_text((name for name, word in RECOMPUTED.items() if word in words), RECOMPUTABLE) or None
+
+
+def _offload_modules(flags: Settings) -> str | None:
+    words = _words(flags, "offload_modules") if flags.flag("fine_grained_activation_offloading") else set()
+    return modules_text((name for name, each in OFFLOADED.items() if words & set(each)), OFFLOADABLE) or None
+
+
+def _offload_fraction(flags: Settings) -> float | None:
+    return min(1, flags.number("optimizer_offload_fraction", 1)) or None if _offload(flags) == "optimizer" else None
+
+
+def _dispatcher(flags: Settings) -> str:
+    kind = flags.get("moe_token_dispatcher_type")
+    if kind == "flex":
+        return "hybridep" if flags.get("moe_flex_dispatcher_backend") == "hybridep" else "deepep"
+    return "all-gather" if kind in (None, "allgather") and _routes(flags) else "all-to-all"
+
+
+def _graphed(flags: Settings) -> set[str]:
+    return (_words(flags, "cuda_graph_scope") | _words(flags, "cuda_graph_modules")) - {"full"}
+
+
+def _cuda_graphs(flags: Settings) -> str:
+    if not (kind := _words(flags, "cuda_graph_impl")):
+        return "none"
+    if "full_iteration" not in kind | _graphed(flags):
+        return "layers"
+    flags.get("moe_expert_rank_capacity_factor")  # which gives the step's graph its fixed shapes
+    return "step"
+
+
+def _cp_inner(flags: Settings) -> int | None:
+    sizes = re.findall(r"\d{1,9}", str(flags.get("hierarchical_context_parallel_sizes")))
+    return int(sizes[0]) if flags.get("cp_comm_type") == "a2a+p2p" and sizes else None
+
+
+def _group(flags: Settings) -> int | None:
+    size = flags.optional("microbatch_group_size_per_vp_stage")
+    return size if size != flags.count("pipeline_model_parallel_size", 1) else None
+
+
+def _quantised_weights(flags: Settings) -> bool:
+    is_asked = [flags.flag(name) for name in ("fp8_param_gather", "fp4_param_gather")]
+    return any(is_asked) and _is_quantised(flags)
+
+
+_OPTIMIZERS = {"adam": "adamw", "sgd": "sgd", "muon": "muon", "dist_muon": "muon"}
 JOB_LEVERS = (
-    Lever("precision", ("bf16", "fp16", "fp8"), _precision),
+    Lever("precision", ("bf16", "fp16", "fp8", "fp8_recipe", "fp4"), _precision),
     Lever("optimizer", ("optimizer",), lambda flags: flags.choice("optimizer", _OPTIMIZERS, "adamw")),
     Lever(
         "attention", ("attention_backend", "transformer_impl", "use_flash_attn", "data_impl", "DDP_impl"), _attention
     ),
-    Lever("allow", _NARROWING, _narrowed),
+    Lever("gradient_dtype", ("grad_reduce_in_bf16", "accumulate_allreduce_grads_in_fp32"), _gradient_dtype),
+    Lever("moment_dtype", ("use_precision_aware_optimizer", *_MOMENTS), _moment_dtype),
+    Lever(
+        "attention_dtype",
+        ("fp8_dot_product_attention",),
+        lambda flags: "fp8" if flags.flag("fp8_dot_product_attention") and _is_quantised(flags) else None,
+    ),
+    Lever("quantised_head", ("fp8_output_proj",), lambda flags: flags.flag("fp8_output_proj") or None),
     Lever(
         "router_imbalance",
         ("moe_router_force_load_balancing",),
@@ -201,8 +287,14 @@ LAYOUT_LEVERS = (
     Lever(
         "dispatcher",
         ("moe_token_dispatcher_type", "moe_flex_dispatcher_backend", "moe_enable_deepep"),
-        lambda flags: "deepep" if flags.get("moe_token_dispatcher_type") == "flex" else "all-to-all",
+        _dispatcher,
     ),
+    _switch("delay_weight_grads", "delay_wgrad_compute"),
+    _switch("fused_experts", "use_transformer_engine_op_fuser"),
+    Lever("cuda_graphs", ("cuda_graph_impl", "cuda_graph_scope", "cuda_graph_modules"), _cuda_graphs),
+    Lever("cp_inner", ("hierarchical_context_parallel_sizes",), _cp_inner),
+    Lever("micro_batch_group", ("microbatch_group_size_per_vp_stage",), _group),
+    Lever("segment", ("slurm_segment",), lambda flags: flags.optional("slurm_segment")),
     Lever("virtual_stages", ROUND_SETTINGS, virtual_stages, is_needed=True),
     Lever("schedule", (), _schedule),
     Lever("split", SPLIT_SETTINGS, lambda flags: "/".join(map(str, chunk_blocks(flags))) or None, is_needed=True),
@@ -216,11 +308,14 @@ LAYOUT_LEVERS = (
         is_needed=True,
     ),
     Lever("overlap_grads", ("overlap_grad_reduce",), _overlaps_grads),
-    Lever("compression", _NARROWING, _narrowed),
+    Lever("quantised_weights", ("fp8_param_gather", "fp4_param_gather"), _quantised_weights),
     Lever("bucket_mib", ("ddp_bucket_size",), _bucket_mib),
     Lever("in_network", ("use_sharp", "sharp_enabled_group"), _in_network),
     Lever("recompute", (*_RECOMPUTE, "recompute_activations", "checkpoint_activations"), _recompute, is_needed=True),
     Lever("recompute_layers", (), _recomputed_blocks),
+    Lever("recompute_modules", ("recompute_modules",), _recompute_modules),
+    Lever("offload_modules", ("fine_grained_activation_offloading", "offload_modules"), _offload_modules),
+    Lever("offload_fraction", ("optimizer_offload_fraction",), _offload_fraction),
     Lever("offload", ("optimizer_cpu_offload",), _offload),
     Lever("offload_layers", ("cpu_offloading_num_layers", "cpu_offloading"), _offloaded_blocks),
     Lever("loss", ("cross_entropy_loss_fusion", "cross_entropy_fusion_impl"), _loss),
@@ -233,12 +328,6 @@ def _routes(flags: Settings) -> bool:
 
 def _has_experts(flags: Settings) -> bool:
     return _routes(flags) or bool(flags.optional("num_experts", least=0))
-
-
-def _recomputes_other_modules(flags: Settings) -> bool:
-    modules = set(re.findall(r"\w+", str(flags.get("recompute_modules"))))
-    is_priced = "layernorm" in modules and modules <= {"layernorm", "moe_act", "mla_up_proj", "core_attn"}
-    return _granularity(flags) == "selective" and not is_priced
 
 
 def _left_off(name: str, matters: Callable[[Settings], object], *, default: bool = True) -> Caveat:
@@ -261,27 +350,34 @@ CAVEATS = (
     Caveat("use_torch_fsdp2", lambda flags: flags.flag("use_torch_fsdp2"), "is priced as Megatron's own FSDP"),
     Caveat(
         "cp_comm_type",
-        lambda flags: _cp_kind(flags) and flags.get("cp_comm_type") not in (None, "p2p", "a2a"),
+        lambda flags: _cp_kind(flags) and flags.get("cp_comm_type") not in (None, "p2p", "a2a", "a2a+p2p"),
         "is priced as p2p",
     ),
     Caveat(
         "moe_token_dispatcher_type",
-        lambda flags: _routes(flags) and flags.get("moe_token_dispatcher_type") in (None, "allgather", "alltoall_seq"),
+        lambda flags: _routes(flags) and flags.get("moe_token_dispatcher_type") == "alltoall_seq",
         "is priced as alltoall, which this job does not use",
     ),
     Caveat(
         "moe_flex_dispatcher_backend",
-        lambda flags: _routes(flags) and flags.get("moe_flex_dispatcher_backend") not in (None, "deepep"),
+        lambda flags: (
+            _dispatcher(flags) == "deepep" and flags.get("moe_flex_dispatcher_backend") not in (None, "deepep")
+        ),
         "is priced as deepep",
+    ),
+    Caveat(
+        "fp8_recipe",
+        lambda flags: _precision(flags) == "fp8" and _words(flags, "fp8_recipe") - {"delayed", "tensorwise"},
+        "is priced as tensorwise",
+    ),
+    Caveat(
+        "cuda_graph_impl",
+        lambda flags: _cuda_graphs(flags) == "layers" and _graphed(flags) and "attn" not in _graphed(flags),
+        "is priced as a graph of all but the routed experts, which is more than this job captures",
     ),
     _left_off("moe_grouped_gemm", _has_experts, default=False),
     _left_off("moe_permute_fusion", _has_experts, default=False),
     _left_off("overlap_param_gather", lambda flags: _zero(flags) == 1 and _overlaps_grads(flags), default=False),
-    Caveat(
-        "accumulate_allreduce_grads_in_fp32",
-        lambda flags: _precision(flags) == "fp16" and flags.flag("accumulate_allreduce_grads_in_fp32"),
-        "is not priced under fp16",
-    ),
     Caveat(
         "recompute_num_layers",
         lambda flags: _recompute(flags) == "full" and flags.count("recompute_num_layers", 1, least=0) > 1,
@@ -289,13 +385,18 @@ CAVEATS = (
     ),
     Caveat(
         "recompute_modules",
-        _recomputes_other_modules,
-        "is priced as layernorm, moe_act and mla_up_proj (and core_attn, if unfused), which is not this job's list",
+        lambda flags: (
+            _granularity(flags) == "selective" and _words(flags, "recompute_modules") - {*RECOMPUTED.values()}
+        ),
+        "names a module that is not priced",
     ),
     Caveat(
-        "optimizer_offload_fraction",
-        lambda flags: flags.flag("optimizer_cpu_offload") and flags.number("optimizer_offload_fraction", 1) < 1,
-        "is priced as 1",
+        "offload_modules",
+        lambda flags: (
+            flags.flag("fine_grained_activation_offloading")
+            and _words(flags, "offload_modules") - {*chain(*OFFLOADED.values())}
+        ),
+        "names a module that is not priced",
     ),
     Caveat(
         "optimizer_cpu_offload",
@@ -303,9 +404,9 @@ CAVEATS = (
         "is not priced beside offloaded activations",
     ),
     Caveat(
-        "use_precision_aware_optimizer",
-        lambda flags: flags.flag("use_precision_aware_optimizer") and not flags.flag("optimizer_cpu_offload"),
-        "is not priced",
+        "exp_avg_dtype",
+        lambda flags: not _moment_dtype(flags) and any(_words(flags, name) - {"fp32", "float32"} for name in _MOMENTS),
+        "is priced only where both moments are fp32, or both bf16",
     ),
     _left_off("overlap_p2p_comm", lambda flags: (virtual_stages(flags) or 1) > 1),
     _left_off("masked_softmax_fusion", lambda flags: _attention(flags) == "unfused"),
@@ -329,18 +430,26 @@ PRICED_AT: dict[str, tuple[str, ...]] = {
         ("true",),
     ),
     **dict.fromkeys(("align_param_gather", "batch_p2p_comm"), ("true", "false")),  # Megatron derives them
+    "main_params_dtype": ("fp32", "torch.float32"),
+    "main_grads_dtype": ("fp32", "torch.float32", "bf16", "torch.bfloat16"),  # the buffer's type decides the price
+    # These go with a lever, and change its price by less than our error.
     **dict.fromkeys(
-        ("main_grads_dtype", "main_params_dtype", "exp_avg_dtype", "exp_avg_sq_dtype"), ("fp32", "torch.float32")
+        names("""
+            high_priority_a2a_comm_stream moe_paged_stash moe_router_fusion moe_router_padding_for_quantization
+            overlap_param_gather_with_optimizer_step reuse_grad_buf_for_mxfp8_param_ag store_param_remainders
+            te_rng_tracker use_fused_weighted_squared_relu use_te_rng_tracker moe_pad_experts_for_cuda_graph_inference
+        """),
+        ("true", "false"),
     ),
-    "fp8_recipe": ("delayed", "tensorwise"),
-    "fp8_param_gather": ("false",),
+    "moe_mlp_glu_interleave_size": ("32",),
+    "moe_hybridep_num_sms": ("16", "32"),
+    "moe_paged_stash_buffer_size_factor_cpu": ("0", "0.0", "1", "1.0"),
     "distributed_backend": ("nccl",),
     "mlp_chunks_for_training": ("1",),
     "megatron_fsdp_main_params_dtype": ("fp32", "torch.float32"),
     **dict.fromkeys(("megatron_fsdp_main_grads_dtype", "megatron_fsdp_grad_comm_dtype"), ("auto",)),
     **dict.fromkeys(("moe_dispatch_fwd_dtype", "moe_combine_bwd_dtype"), ("bf16",)),
     **dict.fromkeys(("gtp_weight_remat_size", "expert_gtp_weight_remat_size", "megatron_fsdp_version"), ("1",)),
-    "cuda_graph_impl": ("none",),
     "outer_dp_sharding_strategy": ("no_shard",),
     "empty_unused_memory_level": ("0",),
 }

@@ -61,6 +61,22 @@ def read_settings(values: Mapping[str, Any], where: str, *, flags: bool = False,
     return reading
 
 
+def read_fields(fields: Mapping[str, Any], blocks: int) -> Reading:
+    """The keys that a recorded run's settings give, without those for which it names no setting at all.
+
+    Names in capitals are the environment's, and are passed over.
+    """
+    values = {name: value for name, value in fields.items() if not name.isupper()}
+    reading = read_settings({"num_layers": blocks} | values, "settings")
+    named = {SYNONYMS.get(name, NEGATIONS.get(name, name)) for name in values}
+    for levers, found in ((JOB_LEVERS, reading.job), (LAYOUT_LEVERS, reading.layout)):
+        for lever in levers:
+            if lever.settings and not named & set(lever.settings):
+                found.pop(lever.key, None)
+    reading.doubts = [doubt for doubt in reading.doubts if doubt.setting in values]
+    return reading
+
+
 def _by_argument(values: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that have a value, each under its one name, with lists as a command line has them."""
     found: dict[str, Any] = {}
