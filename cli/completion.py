@@ -31,9 +31,9 @@ def precisions() -> list[str]:
 
 
 def targets() -> list[str]:
-    from planner.targets.registry import TARGETS
+    from planner.targets.registry import TARGET_NAMES
 
-    return [*TARGETS, "any"]
+    return [*TARGET_NAMES, "any"]
 
 
 def inputs() -> list[str]:

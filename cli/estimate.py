@@ -26,6 +26,7 @@ def command(
     global_batch: options.GlobalBatch = None,
     batch_tokens: options.BatchTokens = None,
     precision: options.Precision = None,
+    task: options.Task = None,
     target: options.Target = None,
     set_: options.Set = None,
     fix: options.Fix = None,
@@ -34,9 +35,7 @@ def command(
     runs: Annotated[Path | None, Option("--runs", metavar="FILE", help="Price recorded runs, one per line.")] = None,
     from_: Annotated[
         Path | None,
-        Option(
-            "--from", metavar="FILE", help="Your Megatron script or log, or DeepSpeed, Accelerate or torchtitan config."
-        ),
+        Option("--from", metavar="FILE", help="Your own launch script, log or trainer's config."),
     ] = None,
     script_args: Annotated[
         str | None, Option("--script-args", metavar="'A B'", help="With --from: the script's own arguments.")
@@ -56,6 +55,7 @@ def command(
         "nodes": nodes, "devices_per_node": devices_per_node, "hosts": hosts, "seq_len": seq_len,
         "global_batch": global_batch,
         "batch_tokens": batch_tokens, "precision": precision, "target": target, "allow": allow, "tokens": tokens,
+        "task": task,
     }  # fmt: skip
     if not from_ and (script_args is not None or env or ignore):
         raise PlannerError("bad_usage", "--script-args, --env and --ignore describe a file.", "Add --from FILE.")

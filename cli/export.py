@@ -9,7 +9,7 @@ from typer import Option
 
 from . import options
 
-_TO_HELP = "megatron, deepspeed, torchtitan, accelerate, pytorch or nccl. By default, the plan's trainer."
+_TO_HELP = "A --target, such as megatron, accelerate, trl, axolotl or llamafactory; or nccl. By default, the plan's."
 
 
 def command(

@@ -50,12 +50,15 @@ Precision = Annotated[
     str | None,
     Option("--precision", metavar="P", help="fp32, fp16, bf16 (default) or fp8.", autocompletion=completion.precisions),
 ]
+Task = Annotated[
+    str | None, Option("--task", metavar="TASK", help="pretrain, sft, dpo or distill. With an adapter, sft by default.")
+]
 Target = Annotated[
     str | None,
     Option(
         "--target",
         metavar="T",
-        help="megatron, deepspeed, torchtitan, accelerate, pytorch or any (default).",
+        help="megatron, deepspeed, torchtitan, accelerate, pytorch, trl, axolotl, llamafactory or any (default).",
         autocompletion=completion.targets,
     ),
 ]

@@ -22,6 +22,7 @@ def command(
     global_batch: options.GlobalBatch = None,
     batch_tokens: options.BatchTokens = None,
     precision: options.Precision = None,
+    task: options.Task = None,
     target: options.Target = None,
     set_: options.Set = None,
     fix: options.Fix = None,
@@ -31,7 +32,10 @@ def command(
     output: options.Output = None,
     as_json: options.Json = False,
 ) -> None:
-    """Find the fastest plan that fits."""
+    """Find the fastest plan that fits.
+
+    To fine-tune with LoRA: planner recommend qwen3-8b --cluster 1xrtx-4090 --seq-len 2k --set adapter=lora --target trl
+    """
     from planner.report.text import progress
     from planner.workflows.planning.recommend import recommend_plan
 
@@ -39,6 +43,7 @@ def command(
     inputs = flags.inputs_from(
         model, cluster, set_, fix, nodes=nodes, devices_per_node=devices_per_node, hosts=hosts, seq_len=seq_len,
         global_batch=global_batch, batch_tokens=batch_tokens, precision=precision, target=target, allow=allow,
+        task=task,
         tokens=tokens,
     )  # fmt: skip
     with progress("Searching") as report, _without_collections():

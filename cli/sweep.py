@@ -24,6 +24,7 @@ def command(
     global_batch: options.GlobalBatch = None,
     batch_tokens: options.BatchTokens = None,
     precision: options.Precision = None,
+    task: options.Task = None,
     target: options.Target = None,
     set_: options.Set = None,
     fix: options.Fix = None,
@@ -49,6 +50,7 @@ def command(
     settings = flags.settings_from(
         set_, fix, nodes=nodes, devices_per_node=devices_per_node, hosts=hosts, seq_len=seq_len, tokens=tokens,
         global_batch=global_batch, batch_tokens=batch_tokens, precision=precision, target=target, allow=allow,
+        task=task,
     )  # fmt: skip
     axes = list(flags.each_pair("--over", over))
     swept = [value for _, listed in axes for value in values_in(listed)]  # clusters may be files

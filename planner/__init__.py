@@ -18,10 +18,21 @@ if TYPE_CHECKING:
     from planner.plan.job import Job
     from planner.plan.layout import Layout
     from planner.plan.store import load_plan
-    from planner.workflows.api import estimate, recommend
+    from planner.workflows.api import estimate, export, recommend
 
 __version__ = "0.2.0"
-__all__ = ["Job", "Layout", "Plan", "PlannerError", "estimate", "load_cluster", "load_model", "load_plan", "recommend"]
+__all__ = [
+    "Job",
+    "Layout",
+    "Plan",
+    "PlannerError",
+    "estimate",
+    "export",
+    "load_cluster",
+    "load_model",
+    "load_plan",
+    "recommend",
+]
 
 _HOMES = {
     "Job": "plan.job",
@@ -29,6 +40,7 @@ _HOMES = {
     "Plan": "plan.document",
     "PlannerError": "errors",
     "estimate": "workflows.api",
+    "export": "workflows.api",
     "load_cluster": "cluster.load",
     "load_model": "model.load",
     "load_plan": "plan.store",

@@ -13,6 +13,7 @@ STEADY_CAUSES = ("compute", "recompute", "bubble", "imbalance", "optimizer", "st
 VALIDATED_ARCHITECTURES = ("volta", "turing", "ampere", "hopper", "blackwell", "cdna2")
 VALIDATED_DEVICES = 3072
 VALIDATED_SEQ_LEN = 262_144
+LEAST_COMPARISON_ERROR = 0.08  # of the step: our error on the measured runs (docs/accuracy.md)
 CAVEAT_SPREAD = 0.12  # added in quadrature for each caveat: about the error on a source that is left out of the fit
 
 
@@ -64,3 +65,9 @@ def likely_range_s(step: Step) -> tuple[float, float]:
     constants = step.pricing.constants
     spread = hypot(constants.spread, constants.exposed_spread * exposed_share(step), caveat_spread(step))
     return step.time_s * exp(-spread), step.time_s * exp(spread)
+
+
+def comparison_error(one: Step, other: Step) -> float:
+    """The share by which two steps of one job must differ to be told apart. Errors that they have in common cancel."""
+    exposed = one.pricing.constants.exposed_spread * (exposed_share(one) - exposed_share(other))
+    return hypot(LEAST_COMPARISON_ERROR, exposed)

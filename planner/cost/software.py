@@ -50,7 +50,6 @@ class Software:
     gradient_buffer: bool = False  # gradients live in one buffer that is never freed
     second_gradients: bool = False  # the 16-bit gradients are kept beside the fp32 ones
     step_copies: int = 0  # of the optimizer's fp32 shard, that the engine makes during its step
-    copies_buckets: bool = False  # DDP's buckets are a second copy of the gradients, and not views of them
     wide_reference: bool = False  # DPO's reference is loaded in fp32 where the trained model is
     scatters_gradients: bool = True  # sharded gradients are reduce-scattered, and not all-reduced whole
     bucket_elements: float = 25 * 2**20 / 4

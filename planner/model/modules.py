@@ -7,10 +7,12 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
+from planner.errors import PlannerError
 from planner.model.architecture import architecture_of
 from planner.model.graph import Layer, Model, Op
 
 ALL_LINEAR = "all-linear"
+_EXPERT_NAMES = ("gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2", "w3")
 _PLAIN_NAME = re.compile(r"[\w.-]+")
 
 
@@ -124,20 +126,45 @@ def is_named_in_full(model: Model) -> bool:
     return all(op.saved_bytes is not None or len(names.get(op.name, "").split()) == op.parts for op in ops)
 
 
+def names_experts(model: Model, name: str) -> bool:
+    """Whether PEFT puts adapters on the model's stacked experts for this target."""
+    return bool(model.experts) and any(each in name if is_pattern(name) else each == name for each in _EXPERT_NAMES)
+
+
 def is_pattern(name: str) -> bool:
     return not _PLAIN_NAME.fullmatch(name)
+
+
+@lru_cache(maxsize=256)
+def _compiled(name: str) -> re.Pattern[str]:
+    try:
+        return re.compile(name)
+    except (re.error, RecursionError, OverflowError) as error:
+        message = f"'{name:.80}' is neither a module's name nor a regular expression: {error}."
+        raise PlannerError("bad_value", message, "Write it as PEFT takes it.") from None
 
 
 def is_called(path: str, name: str) -> bool:
     """PEFT's match: a plain name is the end of the module's path, and a regular expression the whole of it."""
     if is_pattern(name):
-        return re.fullmatch(name, path) is not None
+        return _compiled(name).fullmatch(path) is not None
     return path == name or path.endswith(f".{name}")
+
+
+def pattern_of(names: Iterable[str]) -> str:
+    """One regular expression for the whole paths that any of the names calls."""
+    return "|".join(f"(?:{name})" if is_pattern(name) else rf"(?:.*\.)?{re.escape(name)}" for name in names)
 
 
 def lies_in(path: str, names: Iterable[str]) -> bool:
     """Whether one of the names calls the module, or a module around it."""
     return any(is_called(each, name) for name in names for each in _lineage(path))
+
+
+def unknown_names(model: Model, names: Iterable[str]) -> list[str]:
+    """Those of the names that call no module whose path is known."""
+    paths = [path for _, path in weighted_modules(model)]
+    return [name for name in names if name != ALL_LINEAR and not any(lies_in(path, [name]) for path in paths)]
 
 
 def _lineage(path: str) -> Iterator[str]:

@@ -65,6 +65,7 @@ class Job(Record):
         [], description="Liger's kernels in the blocks: true, or some of rms_norm, rope and glu"
     )
     sync_each_batch: bool = Field(True, description="false: FSDP keeps whole gradients between micro-batches")
+    bucket_views: bool = Field(True, description="false: DDP's buckets are a second copy of the gradients")
     frozen_layers: int = Field(0, ge=0, description="leading blocks that are not trained, with the embedding")
     images: int | None = Field(None, ge=0, le=4096, description="in a sample, for a model with a vision tower")
     image_size: int | None = Field(None, ge=16, le=16384, description="pixels on a side of a square of the same area")
@@ -112,6 +113,15 @@ class Job(Record):
     @property
     def has_quantised_base(self) -> bool:
         return bool(self.frozen_format and self.frozen_format.is_quantised)
+
+    @property
+    def is_partly_trained(self) -> bool:
+        return bool(self.adapter != "none" or self.frozen_layers or self.trained or self.frozen)
+
+    @property
+    def is_pure_bf16(self) -> bool:
+        """Whether some weights are updated in bf16. Adapters never are."""
+        return not self.master_weights and (self.adapter == "none" or bool(self.trained))
 
     @property
     def sample_tokens(self) -> int:

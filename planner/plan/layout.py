@@ -55,7 +55,7 @@ class Layout:
     fused_experts: bool = False
     cuda_graphs: Literal["none", "layers", "step"] = "none"
     quantised_weights: bool = False
-    offload: Literal["none", "optimizer", "parameters", "activations"] = "none"
+    offload: Literal["none", "optimizer", "parameters", "activations", "checkpoints"] = "none"
     offload_layers: int = 0
     offload_modules: str = ""
     offload_fraction: float = 1
@@ -143,7 +143,7 @@ MEANINGS = {
     "fused_experts": "runs the experts' MLP as fused grouped kernels",
     "cuda_graphs": "what is replayed without the host: none, layers (all but the routed experts) or step",
     "quantised_weights": "holds and gathers the matmuls' weights in the precision's 8 or 4 bits",
-    "offload": "to the host: none, optimizer, parameters (with the optimizer) or activations",
+    "offload": "to the host: none, optimizer, parameters (with it), activations or checkpoints (under recompute=full)",
     "offload_layers": "the first so many blocks keep their activations on the host",
     "offload_modules": f"whose activations go to the host in every block: {', '.join(OFFLOADABLE)}",
     "offload_fraction": "with offload=optimizer: the share of its state that goes to the host",

@@ -120,6 +120,8 @@ def meaning_objections(model: Model, layout: Layout) -> Iterator[str]:
         yield "delay_weight_grads serves only the experts' overlap. Use overlap_experts=true."
     if layout.cp_inner > 1 and (layout.cp_kind != "ring" or layout.cp_inner == layout.cp):
         yield "cp_inner puts all-to-all groups inside a ring. Use cp_kind=ring and a cp_inner below cp, or cp_inner=1."
+    if layout.offload == "checkpoints" and layout.recompute != "full":
+        yield "offload=checkpoints moves the inputs of recomputed blocks to the host. Use recompute=full."
     if layout.offload_layers > model.blocks:
         yield f"offload_layers is {layout.offload_layers}, and there are {model.blocks} blocks. Use fewer."
     if (layout.sync_period > 1) != (layout.sync in PERIODIC):

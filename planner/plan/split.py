@@ -61,6 +61,7 @@ def implied_strategy(layout: Layout, in_chunk: int | None, in_model: int | None)
     if layout.recompute_layers or recompute == "mixed":
         recompute = "full" if in_chunk < layout.recompute_layers else "none"
     offload = layout.offload == "activations" and (not layout.offload_layers or in_model < layout.offload_layers)
+    offload |= layout.offload == "checkpoints"
     return Strategy(recompute, layout.zero == 3, offload, layout.recompute_modules, layout.offload_modules)
 
 

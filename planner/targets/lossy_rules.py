@@ -66,7 +66,7 @@ def zeropp_needs_zero_3(case: Case) -> str | None:
         return None
     if layout.zero < 3 or layout.dp < layout.devices or layout.ep > 1:
         return "ZeRO++ needs zero=3, with dp alone. Use those, or compression=none."
-    if job.precision == "fp32" or job.adapter != "none" or job.frozen_layers:
+    if job.precision == "fp32" or job.is_partly_trained:
         return "ZeRO++'s kernels quantise 16-bit weights that are all trained. Use bf16 or fp16, without adapters."
     return None
 

@@ -10,6 +10,7 @@ from planner.plan.job import Job
 from planner.plan.layout import TWO_LEVEL, Assignment, Layout, Strategy
 from planner.targets.accelerate.rules import ACCELERATE
 from planner.targets.deepspeed.rules import DEEPSPEED
+from planner.targets.frontends.registry import FRONTENDS
 from planner.targets.megatron.rules import MEGATRON
 from planner.targets.pytorch.rules import PYTORCH
 from planner.targets.shared_rules import either, segment_objection
@@ -17,6 +18,7 @@ from planner.targets.target import OPEN_KEYS, Case, Target
 from planner.targets.torchtitan.rules import TORCHTITAN
 
 TARGETS = {target.name: target for target in (MEGATRON, DEEPSPEED, TORCHTITAN, ACCELERATE, PYTORCH)}
+TARGET_NAMES = (*TARGETS, *FRONTENDS)  # that --target and --to take
 # Plans of planner 0.1 name no release. They were made for these, and for the other trainers' only one.
 UNNAMED_RELEASES = {"megatron": "0.16.1", "torchtitan": "0.3.0"}
 
@@ -29,6 +31,15 @@ _UNLISTED = {
 LISTED_KEYS = tuple(field.name for field in fields(Layout) if field.name not in _UNLISTED)
 
 
+def targets_for(job: Job) -> list[Target]:
+    """The trainers that may plan the job. Fine-tuning keeps to those that load a checkpoint and save one like it."""
+    if job.target in TARGETS:
+        return [TARGETS[job.target]]
+    if job.target in FRONTENDS:
+        return [ACCELERATE, DEEPSPEED]
+    return [ACCELERATE, DEEPSPEED, PYTORCH] if job.objective.fine_tunes else list(TARGETS.values())
+
+
 def target_named(name: str) -> Target:
     try:
         return TARGETS[name.strip().lower()]
@@ -38,7 +49,9 @@ def target_named(name: str) -> Target:
 
 def check_release(job: Job, trainer: str) -> None:
     """Refuses a `trainer_version` that this trainer, or under `any` every trainer, lacks."""
-    targets = list(TARGETS.values()) if trainer == "any" else [target_named(trainer)]
+    if job.target in FRONTENDS and FRONTENDS[job.target].release.is_called(job.trainer_version or ""):
+        return
+    targets = [TARGETS[trainer]] if trainer in TARGETS else list(TARGETS.values())
     if job.trainer_version is None or any(target.has_release(job.trainer_version) for target in targets):
         return
     known = "; ".join(f"{each.name} {either(release.version for release in each.releases)}" for each in targets)
@@ -124,5 +137,6 @@ def _strategies_vary(target: Target, layout: Layout, chunks: list[list[Strategy]
             remedy = "recompute=mixed" if target.recomputes_any_blocks else "the pytorch target"
             yield f"{target.name} recomputes {scope}, but the plan's blocks differ from that. Use {remedy}."
             break
-    if [strategy.offload for strategy in blocks] != [place < layout.offload_layers for place in range(len(blocks))]:
+    offloaded = len(blocks) if layout.offload == "checkpoints" else layout.offload_layers
+    if [strategy.offload for strategy in blocks] != [place < offloaded for place in range(len(blocks))]:
         yield f"{target.name} offloads the activations of the first N blocks, never of all. Set offload_layers to N."

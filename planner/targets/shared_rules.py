@@ -12,6 +12,10 @@ from planner.plan.job import Job
 from planner.plan.schedules import SCHEDULES
 from planner.targets.target import Case, JobRule, reads
 
+# The job's keys that only the trainers built on transformers have: which modules train, and how they are run.
+MODULE_KEYS = ("adapter_targets", "adapter_dropout", "dora", "trained", "frozen")
+TRAINER_KEYS = ("frozen_dtype", "liger", "master_weights", "sync_each_batch", "bucket_views")
+
 
 def model_type(model: Model) -> str:
     """The `model_type` of the model's Hugging Face config; empty for a model that was traced from code."""
@@ -98,6 +102,25 @@ def cp_needs_attention_alone(case: Case) -> str | None:
     if case.job.images or case.job.audio_seconds:
         return "This trainer's context parallelism would cut through the tokens of images and sound. Use cp=1."
     return None
+
+
+def job_lacks(trainer: str, *keys: str) -> JobRule:
+    """A rule that keeps these keys of the job at their defaults."""
+
+    def rule(model: Model, cluster: Cluster, job: Job) -> str | None:
+        key = next((key for key in keys if getattr(job, key) != Job.model_fields[key].default), None)
+        return key and f"{trainer} has no setting for job.{key}. Leave it out, or use the accelerate target."
+
+    return rule
+
+
+def trains_one_model(trainer: str) -> JobRule:
+    def rule(model: Model, cluster: Cluster, job: Job) -> str | None:
+        if job.objective.companion:
+            return f"{trainer} is not exported for {job.objective.name}. Use the accelerate or deepspeed target."
+        return None
+
+    return rule
 
 
 def _nearest_divisor(count: int, degree: int) -> int:

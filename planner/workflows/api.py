@@ -1,7 +1,8 @@
-"""The two commands that programs call, with Python's types in place of flags."""
+"""The commands that programs call, with Python's types in place of flags."""
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 from planner.cluster.spec import Cluster
 from planner.errors import PlannerError
+from planner.model.config import model_from_config
 from planner.model.graph import Model
 from planner.plan.document import Plan
 from planner.plan.job import Job
@@ -17,9 +19,11 @@ from planner.workflows.inputs.resolve import Inputs, gather_inputs, with_setting
 from planner.workflows.planning.estimate import estimate_plan
 from planner.workflows.planning.recommend import TOP, recommend_plan
 
+ModelLike = str | Path | Mapping[str, Any] | Model | Plan  # a mapping is a Hugging Face config
+
 
 def recommend(
-    model: str | Path | Model | Plan,
+    model: ModelLike,
     cluster: str | Path | Cluster | None = None,
     job: Job | None = None,
     *,
@@ -33,7 +37,7 @@ def recommend(
 
 
 def estimate(
-    model: str | Path | Model | Plan,
+    model: ModelLike,
     cluster: str | Path | Cluster | None = None,
     job: Job | None = None,
     layout: Layout | Mapping[str, Any] | None = None,
@@ -51,11 +55,22 @@ def estimate(
     return estimate_plan(with_settings(inputs, {"fix": layout}))
 
 
-def _inputs(
-    model: str | Path | Model | Plan, cluster: str | Path | Cluster | None, job: Job | None, keys: Mapping[str, Any]
-) -> Inputs:
+def export(plan: Plan | str | Path, folder: str | Path, to: str | None = None, *, slurm: bool = False) -> list[Path]:
+    """Writes the files that launch the plan, as `planner export` does, and returns them. Its warnings are Python's."""
+    from planner.workflows.planning.export import export_plan, exported
+
+    if isinstance(plan, Plan):
+        done = exported(plan, Path("plan.json"), to, Path(folder), slurm=slurm)
+    else:
+        done = export_plan(Path(plan), to, Path(folder), slurm=slurm)
+    for warning in (*done.warnings, *done.differences):
+        warnings.warn(warning, stacklevel=2)
+    return [done.folder / name for name in done.written.files]
+
+
+def _inputs(model: ModelLike, cluster: str | Path | Cluster | None, job: Job | None, keys: Mapping[str, Any]) -> Inputs:
     given = (
-        ("model", model, (str, Path, Model, Plan)),
+        ("model", model, (str, Path, Mapping, Model, Plan)),
         ("cluster", cluster, (str, Path, Cluster)),
         ("job", job, (Job,)),
     )
@@ -65,4 +80,7 @@ def _inputs(
             raise PlannerError("bad_value", f"{name} is a {type(value).__name__}.", remedy)
     settings = job.model_dump(exclude_unset=True) if job else {}
     pins = {f"job.fix.{key}": value for key, value in settings.pop("fix", {}).items()}  # `fix=` adds to the job's
+    if isinstance(model, Mapping):
+        name = str(model.get("_name_or_path") or model.get("model_type") or "model")
+        model = model_from_config(dict(model), name, "the config")
     return gather_inputs(model, cluster, settings | pins | dict(keys))

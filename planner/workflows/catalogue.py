@@ -15,10 +15,17 @@ from planner.model.load import builtin_models, load_model
 from planner.plan.job import Job
 from planner.plan.keys import LAYOUT_KEYS
 from planner.plan.layout import MEANINGS, Layout
+from planner.targets.frontends.registry import FRONTENDS
 from planner.targets.registry import TARGETS
 
 Row = dict[str, Any]
-_NOT_SET = ("format", "assumed", "source", "fix")  # written by the planner, or given by a flag of its own
+_NOT_SET = (
+    "format",
+    "assumed",
+    "source",
+    "fix",
+    "teacher_model",
+)  # written by the planner, or given by a flag of its own
 _GUESSED = ("devices_per_node", "host_memory_gib", "intra_node", "nics_per_node", "nic_gbps", "fabric")
 
 
@@ -49,6 +56,8 @@ def _targets() -> Iterator[Row]:
     }
     for target in TARGETS.values():
         yield {"name": target.name, "version": target.releases[0].version, "recomputation": varies[target.per_layer]}
+    for frontend in FRONTENDS.values():
+        yield {"name": frontend.name, "version": frontend.release.version, "recomputation": varies["none"]}
 
 
 def _keys() -> Iterator[Row]:

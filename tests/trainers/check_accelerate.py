@@ -45,7 +45,11 @@ def check_launcher(case):
 def check_sharding(case):
     layout, plugin = case.layout, FullyShardedDataParallelPlugin()
     same((plugin.fsdp_version, plugin.reshard_after_forward), (2, layout.zero == 3), "FSDP's version and resharding")
-    same(isinstance(plugin.cpu_offload, torch.distributed.fsdp.CPUOffloadPolicy), layout.offload != "none", "offload")
+    same(
+        isinstance(plugin.cpu_offload, torch.distributed.fsdp.CPUOffloadPolicy),
+        layout.offload == "parameters",
+        "offload",
+    )
     if case.devices == 1:
         return
     sizes = ParallelismConfig()

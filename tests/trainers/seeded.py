@@ -11,18 +11,21 @@ import runpy
 import shlex
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
+import planner
 from planner.cluster.hosts import with_hosts
 from planner.cluster.load import load_cluster
 from planner.cost.layer.layer_cost import layer_cost
 from planner.cost.pricing import Pricing
 from planner.cost.software import software_named
 from planner.cost.step import price
+from planner.errors import PlannerError
 from planner.model.config import model_from_config
 from planner.model.load import load_model
 from planner.plan.activations import OFFLOADABLE, RECOMPUTABLE, modules_text
@@ -119,6 +122,8 @@ def draw_layout(rng, target, model):
         keys |= {"recompute": "mixed", "recompute_layers": 1}
     if keys.get("offload") == "activations":
         keys["offload_layers"] = 3
+    if keys.get("offload") == "checkpoints":
+        keys["recompute"] = "full"
     if "recompute_modules" in target.takes:
         keys |= draw_open_keys(rng, model, keys, cp)
     keys["sync_period"] = usual_period(keys.get("sync", ""))
@@ -160,6 +165,30 @@ def seeded_cases(name, count, release=None):
                 found += 1
                 yield case, assignment
                 break
+
+
+TUNINGS = (
+    {}, {"master_weights": False}, {"liger": True}, {"adapter": "lora"}, {"adapter": "qlora", "adapter_rank": 64},
+    {"adapter": "lora", "frozen_dtype": "int8"}, {"adapter": "lora", "dora": True, "optimizer": "adamw-8bit"},
+    {"adapter": "lora", "adapter_targets": ["q_proj", "down_proj"], "liger": True},
+    {"adapter": "lora", "trained": ["lm_head"], "master_weights": False},
+    {"frozen_layers": 4, "frozen": ["lm_head", "norm"]}, {"optimizer": "paged-adamw-8bit"},
+)  # fmt: skip
+
+
+def fine_tuning_plans(target, count, rng):
+    """Drawn jobs and layouts that a front end can say."""
+    while count:
+        zero = rng.choice((0, 0, 1, 2, 3))
+        layout = {"zero": zero, "micro_batch": rng.choice((1, 2)), "recompute": rng.choice(("none", "full"))}
+        layout |= {"offload": rng.choice(("none", "none", "optimizer", "parameters", "checkpoints"))}
+        layout |= rng.choice(({}, {"loss": "chunked"}, {"shard_size": 4}))
+        job = {"task": rng.choice(("sft", "sft", "dpo")), "seq_len": 2048, "global_batch": 32, **rng.choice(TUNINGS)}
+        with suppress(PlannerError):
+            model = rng.choice(("llama-3.1-8b", "qwen3-8b", "llama-3.2-1b"))
+            plan = planner.estimate(model, cluster_of("dgx-h100", 8), layout=layout, target=target, **job)
+            count -= 1
+            yield plan
 
 
 def write_export(name, case, assignment, folder):

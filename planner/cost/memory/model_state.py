@@ -134,7 +134,7 @@ def parameters_of(
         trained += own
         adapters += adapter_parameters(op, layer_type.training, job) * share
         frozen += left
-        frozen_bytes += left * _frozen_element_bytes(job, is_matrix=is_matrix)
+        frozen_bytes += left * _frozen_element_bytes(job, is_linear=is_matrix and not op.experts)
         if is_matrix:
             matrices += count
             short_side += own * min(op.width_in, op.width_out / op.parts)
@@ -144,9 +144,10 @@ def parameters_of(
     return Parameters(trained, frozen, frozen_bytes, quantised, short_side / trained if trained else 0, adapters)
 
 
-def _frozen_element_bytes(job: Job, *, is_matrix: bool) -> float:
+def _frozen_element_bytes(job: Job, *, is_linear: bool) -> float:
+    """bitsandbytes quantises the blocks' linear layers, and leaves stacked experts as they are."""
     stored = job.frozen_format
-    return stored.weight_bytes if stored and (is_matrix or not stored.is_quantised) else job.arithmetic.element_bytes
+    return stored.weight_bytes if stored and (is_linear or not stored.is_quantised) else job.arithmetic.element_bytes
 
 
 def _master_bytes(counts: Parameters, job: Job) -> float:
@@ -283,7 +284,7 @@ def _under_fsdp(counts: Parameters, sharing: Sharing, software: Software, job: J
     master_bytes = _master_bytes(counts, job)
     weight_bytes = (master_bytes * counts.trained + counts.frozen_bytes) / shards
     gradients = master_bytes * counts.trained / shards
-    if software.copies_buckets and sharding.replicated and not sharding.zero:
+    if not job.bucket_views and sharding.replicated and not sharding.zero:
         gradients *= 2
     gradients = max(gradients, _unreduced_bytes(counts, software, job, sharding))
     if is_under_fsdp(software, sharding.zero) and not gathers_each_pass(software, sharding):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from planner.cost.confidence import LEAST_COMPARISON_ERROR
 from planner.plan.describe import layout_text
 from planner.plan.document import Alternative, Change, Imported, Plan
 from planner.report import text
@@ -29,11 +31,11 @@ def show_imported(plan: Plan, output: Path | None, arguments: Sequence[str]) -> 
         text.line()
     show_plan(plan)
     if (best := imported.recommended) and _is_worth_it(plan, imported):
-        _show_recommended(best, imported)
+        _show_recommended(plan, best, imported)
         if not imported.within_file:
             text.line()
             text.line(f"Next: {_next_command(best.trainer, output, arguments)}")
-    if imported.within_file:
+    if imported.within_file and not (plan.job.task and plan.prediction.fits):
         text.line()
         text.line("Only changes of this file were considered. --target also considers those of the training code.")
         text.line(f"Next: {text.command('planner', *arguments, '--target', plan.trainer)}")
@@ -60,22 +62,24 @@ def _show_withheld(plan: Plan, imported: Imported, arguments: Sequence[str]) -> 
     text.line(f"Next: {text.command('planner', *arguments, '--ignore', ignored)}")
 
 
-def _show_recommended(best: Alternative, imported: Imported) -> None:
+def _show_recommended(plan: Plan, best: Alternative, imported: Imported) -> None:
+    show_changes = _show_diff if plan.job.task else _show_changes
     if shortcut := imported.shortcut:
         text.heading(f"{shortcut.speedup:.2f}× faster with just")
-        _show_changes(shortcut.changes)
-    text.heading(f"Recommended, with {best.trainer}")
+        show_changes(shortcut.changes)
+    text.heading("Recommended" if plan.job.task and imported.within_file else f"Recommended, with {best.trainer}")
     text.paragraph(layout_text(best.layout), "  Layout  ")
     text.paragraph(f"{text.seconds(best.prediction.step_time_s)}; MFU {best.prediction.mfu:.1%}", "  Step    ")
     text.paragraph(memory_text(best.prediction), "  Memory  ")
     if (imported.speedup or 0) >= NOTICEABLE:
         text.paragraph(f"your job spends more on {best.why}", "  Why     ")
     text.line()
-    _show_changes(imported.changes)
+    show_changes(imported.changes)
 
 
 def _is_worth_it(plan: Plan, imported: Imported) -> bool:
-    return bool(imported.changes) and ((imported.speedup or 0) >= NOTICEABLE or not plan.prediction.fits)
+    least = 1 + LEAST_COMPARISON_ERROR if plan.job.objective.fine_tunes else NOTICEABLE
+    return bool(imported.changes) and ((imported.speedup or 0) >= least or not plan.prediction.fits)
 
 
 def _verdict(plan: Plan, imported: Imported) -> str:
@@ -89,6 +93,8 @@ def _verdict(plan: Plan, imported: Imported) -> str:
         few = imported.shortcut
         shorter = f", or {few.speedup:.2f}× with just {len(few.changes)}" if few else ""
         return f"Your job would be {imported.speedup:.2f}× faster with {changes}{shorter}."
+    if plan.job.objective.fine_tunes:
+        return "Your job fits, and no change makes it faster by more than our error."
     if imported.within_file:
         return "Your job fits, and no change of this file makes it faster."
     return "Your job is as fast as the recommended plan."
@@ -97,6 +103,15 @@ def _verdict(plan: Plan, imported: Imported) -> str:
 def _show_changes(changes: Sequence[Change]) -> None:
     for change in changes:
         text.line(f"  {_change_text(change)}")
+
+
+def _show_diff(changes: Sequence[Change]) -> None:
+    """Lines of the user's own config or command, to take out and to put in."""
+    for change in changes:
+        for sign, value in (("-", change.yours), ("+", change.recommended)):
+            if value is not None:
+                is_flag = change.setting.startswith("--")
+                text.line(f"  {sign} {change.setting}{' ' + shlex.quote(value) if is_flag else ': ' + value}")
 
 
 def _change_text(change: Change) -> str:

@@ -14,6 +14,7 @@ from planner.plan.job import Job
 from planner.report import text
 from planner.report.terminal.budget import budget_text
 from planner.report.terminal.lossy import lossy_text
+from planner.targets.frontends.registry import FRONTENDS
 
 COLLECTIVE_COLUMNS = ("traffic", "collective", "algorithm", "link", "ranks", "per step", "busy")
 MAIN_MEMORY_KINDS = ("weights", "gradients", "optimizer", "activations")
@@ -73,7 +74,8 @@ def title_text(plan: Plan) -> str:
     cluster = plan.cluster
     devices = " and ".join(device.name for device in cluster.device_kinds)
     nodes = text.counted(cluster.nodes, "node")
-    return f"{plan.model.name} on {cluster.devices:,} × {devices} ({nodes}), with {plan.trainer}"
+    trainer = f"{plan.job.target} over {plan.trainer}" if plan.job.target in FRONTENDS else plan.trainer
+    return f"{plan.model.name} on {cluster.devices:,} × {devices} ({nodes}), with {trainer}"
 
 
 def job_text(plan: Plan) -> str:
@@ -82,10 +84,31 @@ def job_text(plan: Plan) -> str:
         f"{job.global_batch:,} sequences of {job.seq_len:,} tokens" if job.seq_len else f"{job.global_batch:,} samples"
     )
     assumed = ", ".join(key.removeprefix("job.") for key in plan.assumed)
-    tuning = f", {job.adapter} of rank {job.adapter_rank}" if job.adapter != "none" else ""
+    tuning = "".join(f", {part}" for part in _tuning_parts(job))
+    if job.objective.sequences == 2:
+        sequences = sequences.replace("sequences", "pairs of sequences")
+    if job.mean_seq_len:
+        sequences += f" at most and {job.mean_seq_len:,} on average"
+    if job.objective.fine_tunes:
+        sequences = f"{job.objective.name} on {sequences}"
     sequences += _media_text(job)
     described = f"{sequences}, {job.precision}, {job.optimizer}{tuning}, memory margin {job.memory_margin:.0%}"
     return described + (f" (assumed: {assumed})" if assumed else "")
+
+
+def _tuning_parts(job: Job) -> list[str]:
+    targets = f" on {', '.join(job.adapter_targets)}" * bool(job.adapter_targets)
+    parts = {
+        f"{job.adapter}{' (DoRA)' * job.dora} of rank {job.adapter_rank}{targets}": job.adapter != "none",
+        f"a base in {job.frozen_dtype}": job.frozen_dtype,
+        f"{', '.join(job.trained)} trained in full": job.trained,
+        f"{', '.join(job.frozen)} frozen": job.frozen,
+        f"the first {job.frozen_layers} blocks frozen": job.frozen_layers,
+        "no fp32 master weights": job.is_pure_bf16,
+        "Liger's kernels": job.liger,
+        f"taught by {job.teacher}": job.teacher,
+    }
+    return [part for part, applies in parts.items() if applies]
 
 
 def _media_text(job: Job) -> str:
@@ -201,7 +224,7 @@ def collective_rows(plan: Plan) -> list[list[str]]:
 
 
 def _show_collectives(plan: Plan) -> None:
-    if not plan.collectives:
+    if not plan.collectives or plan.cluster.devices == 1:
         return
     text.line()
     text.table(COLLECTIVE_COLUMNS, collective_rows(plan), right=(4, 5, 6))

@@ -81,6 +81,10 @@ def schemes_of(space: Space, partial: PartialLayout, *, uniform: bool) -> Iterat
         return
     if 0 not in (choices(space.fix, "offload_layers") or [0]):
         return
+    if keys["offload"] == "checkpoints":
+        if "full" in named and legal("full"):
+            yield Scheme((Strategy("full", resharding[-1], offload=True),))
+        return
     if target.recomputes_any_blocks and not uniform and mixes and not counts and legal("mixed", 1):
         yield Scheme(tuple(Strategy(*each) for each in product(target.offers["recompute"], resharding)))  # type: ignore[arg-type]
         return

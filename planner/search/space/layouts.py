@@ -190,7 +190,7 @@ class Space:
         offloads = self.named("offload")
         state_bytes = BYTES_PER_PARAMETER * self.model.parameters / self.cluster.devices
         if state_bytes < LEAST_OFFLOADED_BYTES and "offload" not in self.fix and not self.wide:
-            offloads = [kind for kind in offloads if kind in ("none", "activations")]
+            offloads = [kind for kind in offloads if kind not in ("optimizer", "parameters")]
         narrowed = sorted(self.named("quantised_weights"), reverse=True)
         kinds = self.each(mesh, zero=zeros, offload=offloads, **lossy)
         for partial in (each for kind in kinds for each in self.first(kind, quantised_weights=narrowed)):

@@ -18,23 +18,17 @@ SIZE_BASED_PARAMETERS = 1_000_000  # the least that FSDP2 wraps in a model whose
 
 def export(case: Case, assignment: Assignment) -> Export:
     layout, job = case.layout, case.job
-    config, arguments = _config(case), huggingface.training_arguments(case)
+    config = accelerate_config(case)
     sharded = "fsdp_config" in config
+    arguments = huggingface.training_arguments(case, under_fsdp=sharded)
     if sharded:
-        # Without it FSDP2 keeps whole gradients between micro-batches, which the plan has no room for.
-        arguments["accelerator_config"] = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
         arguments["gradient_checkpointing"] &= not config["fsdp_config"]["fsdp_activation_checkpointing"]
-        if job.optimizer == "adamw-8bit":
-            arguments["optim"] = "adamw_torch_8bit"  # torchao's, since that of bitsandbytes cannot update a DTensor
     if layout.bucket_mib:
         arguments["ddp_bucket_cap_mb"] = layout.bucket_mib
     # FSDP2 makes its own fp32 shards of what it trains; DDP and tp train the weights as they were loaded.
-    small = job.adapter != "none" or (sharded and layout.tp == 1 and job.precision == "bf16")
-    dtype = huggingface.DTYPES[job.precision or "bf16"] if small else "float32"
+    dtype = huggingface.loaded_dtype(case, is_cast=sharded and layout.tp == 1 and job.precision == "bf16")
     engine = "ddp" if not sharded and layout.tp == 1 else "fsdp"
-    requirements = list(huggingface.requirements(case, ACCELERATE.software))
-    if arguments.get("optim") == "adamw_torch_8bit":
-        requirements.append(Requirement("torchao", "torchao"))
+    requirements = list(huggingface.requirements(case, ACCELERATE.software, arguments.get("optim")))
     header = f"# {MARK}, for `accelerate launch --config_file`. launch.sh sets the same without it.\n"
     return Export(
         files={
@@ -42,7 +36,7 @@ def export(case: Case, assignment: Assignment) -> Export:
             **huggingface.files(case, assignment, ACCELERATE.software, arguments, engine=engine, dtype=dtype),
         },
         settings=huggingface.settings(case),
-        environment={"CUDA_DEVICE_MAX_CONNECTIONS": None} | _environment(config),
+        environment={"CUDA_DEVICE_MAX_CONNECTIONS": None} | environment_of(config),
         trainer=Requirement("accelerate", "accelerate"),
         requirements=requirements,
         differences=list(huggingface.differences(case, ACCELERATE.software)),
@@ -50,13 +44,13 @@ def export(case: Case, assignment: Assignment) -> Export:
     )
 
 
-def _config(case: Case) -> dict[str, Any]:
-    layout, cluster = case.layout, case.cluster
+def accelerate_config(case: Case) -> dict[str, Any]:
+    layout, cluster, job = case.layout, case.cluster, case.job
     sharded = layout.zero > 0 and (layout.replicas > 1 or layout.tp == 1)
     config: dict[str, Any] = {
         "compute_environment": "LOCAL_MACHINE",
         "distributed_type": "FSDP" if sharded else "MULTI_GPU" if layout.devices > 1 else "NO",
-        "mixed_precision": "no" if case.job.precision == "fp32" else case.job.precision,
+        "mixed_precision": "no" if job.precision == "fp32" or job.is_pure_bf16 else job.precision,
         "num_machines": cluster.nodes,
         "num_processes": layout.devices,
         "machine_rank": 0,
@@ -68,6 +62,8 @@ def _config(case: Case) -> dict[str, Any]:
         return config
     has_blocks = bool(case.model.config and case.model.attentions)
     wraps_all = layout.recompute == "full" and not huggingface.recomputes_in_code(case)
+    wraps_all &= layout.offload != "checkpoints"  # only Trainer's own switch offloads
+    loads_on_one_rank = not (job.has_quantised_base or job.objective.companion)  # nothing would fill a second model
     config["fsdp_config"] = {
         "fsdp_version": 2,
         "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP" if has_blocks else "SIZE_BASED_WRAP",
@@ -76,8 +72,9 @@ def _config(case: Case) -> dict[str, Any]:
         # A model that is split as it loads is not wrapped again, so Trainer's own switch recomputes it.
         "fsdp_activation_checkpointing": wraps_all and layout.tp == 1,
         "fsdp_offload_params": layout.offload == "parameters",
-        "fsdp_cpu_ram_efficient_loading": has_blocks and layout.tp == 1 and case.job.adapter != "qlora",
-        "fsdp_state_dict_type": "SHARDED_STATE_DICT",
+        "fsdp_cpu_ram_efficient_loading": has_blocks and layout.tp == 1 and loads_on_one_rank,
+        # Only from whole weights does save_model() make a model that from_pretrained opens.
+        "fsdp_state_dict_type": "FULL_STATE_DICT" if job.objective.fine_tunes else "SHARDED_STATE_DICT",
     }
     if layout.devices > 1:
         config["parallelism_config"] = {
@@ -91,7 +88,7 @@ def _config(case: Case) -> dict[str, Any]:
     return config
 
 
-def _environment(config: dict[str, Any]) -> dict[str, str | None]:
+def environment_of(config: dict[str, Any]) -> dict[str, str | None]:
     variables = {"accelerate_mixed_precision": config["mixed_precision"]}
     if "fsdp_config" in config:
         variables |= {"accelerate_use_fsdp": True, **config["fsdp_config"]}

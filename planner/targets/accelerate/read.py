@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from planner.errors import PlannerError
 from planner.plan.layout import Layout
 from planner.targets.deepspeed.read import OFFLOADS, read_config
 from planner.targets.deepspeed.rules import DEEPSPEED
-from planner.targets.huggingface.read import read_beside
+from planner.targets.huggingface.read.beside import read_beside
 from planner.targets.importing.reading import Reading, Settings, Vocabulary, flattened, names
-from planner.targets.importing.source import Source
+from planner.targets.importing.source import Source, named_file
 
 _STRATEGIES = {
     "true": 3, "false": 2, "full_shard": 3, "shard_grad_op": 2, "no_shard": 0, "hybrid_shard": 3,
@@ -55,9 +56,14 @@ _KNOWN = Vocabulary(
 def read_accelerate(source: Source) -> Reading | None:
     if "distributed_type" not in source.document:
         return None
-    path = source.path
     reading = Reading("accelerate", own_settings=("distributed_type", "fsdp_config.", "parallelism_config."))
-    config = Settings(flattened(source.document), str(path), autos=True)
+    read_launcher_config(source.path, source.document, reading)
+    read_beside(source.path, reading)
+    return reading
+
+
+def read_launcher_config(path: Path, document: Mapping[str, Any], reading: Reading) -> None:
+    config = Settings(flattened(document), str(path), autos=True)
     kinds = {"no": "ddp", "false": "ddp", "multi_gpu": "ddp", "fsdp": "fsdp", "deepspeed": "deepspeed"}
     if not (kind := config.choice("distributed_type", kinds, "")):
         config.refuse("distributed_type", "Write NO, MULTI_GPU, FSDP or DEEPSPEED.")
@@ -75,8 +81,6 @@ def read_accelerate(source: Source) -> Reading | None:
     else:
         reading.layout["zero"] = 0
     reading.doubts += config.doubts(_KNOWN)
-    read_beside(path, reading)
-    return reading
 
 
 def _read_ulysses(config: Settings, reading: Reading) -> None:
@@ -98,10 +102,7 @@ def _check_devices(config: Settings, reading: Reading, product: int, alone: int 
 def _read_plugin(config: Settings, path: Path, reading: Reading) -> None:
     reading.trainer = DEEPSPEED.name
     if name := config.get("deepspeed_config.deepspeed_config_file"):
-        places = (path.parent / str(name), Path(str(name)), path.parent / Path(str(name)).name)
-        if not (found := next(filter(Path.is_file, places), None)):
-            raise PlannerError("unreadable_file", f"{path} names {name}, which is missing.", "Put it beside the YAML.")
-        read_config(found, reading)
+        read_config(named_file(path, str(name)), reading)
         return
     zero = config.count("deepspeed_config.zero_stage", 2, least=0)
     optimizer = config.choice("deepspeed_config.offload_optimizer_device", OFFLOADS, False)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from planner.plan.optimizers import OPTIMIZERS
 from planner.targets import lossy_rules, shared_rules
+from planner.targets.frontends import registry as frontends
 from planner.targets.huggingface import rules as huggingface
 from planner.targets.target import Case, Release, Target, reads
 
@@ -36,7 +38,11 @@ def _tp_is_applied_at_load(case: Case) -> str | None:
         return None
     if layout.dp > 1 and (layout.zero != 3 or layout.shard_size == 1):
         return "With tp, transformers shards the replicas too, and always frees the gathered weights. Use zero=3."
-    if case.job.precision == "fp16" or case.job.optimizer != "adamw" or (layout.dp == 1 and layout.offload != "none"):
+    if (
+        case.job.precision == "fp16"
+        or case.job.optimizer != "adamw"
+        or (layout.dp == 1 and layout.offload == "parameters")
+    ):
         return "With tp, transformers trains with AdamW in bf16 or fp32, and offloads only with dp above 1. Use tp=1."
     return None
 
@@ -46,7 +52,7 @@ def _fsdp_has_ranks_to_shard_over(case: Case) -> str | None:
     layout = case.layout
     if layout.zero and layout.shard_size == 1 and layout.replicas > 1:
         return "Accelerate refuses FSDP2 with nothing to shard over. Use zero=0, or a shard_size above 1."
-    if layout.offload != "none" and not layout.zero:
+    if layout.offload == "parameters" and not layout.zero:
         return "Accelerate offloads only through FSDP2. Use zero=2 or 3, or offload=none."
     return None
 
@@ -56,8 +62,12 @@ def _sharding_suits_the_optimizer(case: Case) -> str | None:
     layout, job = case.layout, case.job
     if job.optimizer == "adafactor" and layout.zero:
         return "The Adafactor of transformers keeps plain tensors, and cannot update FSDP2's shards. Use zero=0."
-    if layout.offload != "none" and (job.optimizer == "adamw-8bit" or job.adapter == "qlora"):
-        return "Quantised weights and optimizer states are not offloaded. Use offload=none."
+    if job.updater.is_paged and layout.zero:
+        return "The paged optimizers of bitsandbytes cannot update FSDP2's shards. Use zero=0."
+    if job.frozen_dtype == "int8" and layout.zero:
+        return "FSDP2 shards only floating types, in which 8-bit weights cannot be stored. Use zero=0."
+    if layout.offload == "parameters" and job.updater.package:
+        return "Quantised optimizer states are not offloaded. Use offload=none."
     return None
 
 
@@ -79,7 +89,7 @@ ACCELERATE = Target(
     offers={
         "zero": (3, 2, 0),
         "recompute": ("none", "full"),
-        "offload": ("none", "parameters"),
+        "offload": ("none", "parameters", "checkpoints"),
         "loss": ("plain", "chunked"),
         "in_network": ("none", "shards", "replicas"),
         "compression": ("none", "bf16", "fp16", "powersgd"),
@@ -90,11 +100,14 @@ ACCELERATE = Target(
     empty_end_stages=lambda layout: False,
     job_rules=(
         shared_rules.job_takes("Hugging Face Trainer", "precision", "bf16", "fp16", "fp32"),
-        shared_rules.job_takes("Hugging Face Trainer", "optimizer", "adamw", "adamw-8bit", "adafactor", "sgd"),
+        shared_rules.job_takes("Hugging Face Trainer", "optimizer", *(name for name in OPTIMIZERS if name != "muon")),
         shared_rules.job_takes("Hugging Face Trainer", "mtp_layers", 0),
         huggingface.adapters_suit_the_model,
+        huggingface.liger_knows_the_model,
+        frontends.can_say_the_job("accelerate"),
     ),
     rules=(
+        *frontends.RULES,
         _has_no_pipeline,
         shared_rules.no_expert_parallelism,
         shared_rules.tp_divides_heads,
@@ -114,7 +127,9 @@ ACCELERATE = Target(
         _fsdp_has_ranks_to_shard_over,
         _sharding_suits_the_optimizer,
         _someone_recomputes,
-        huggingface.chunked_loss_needs_liger,
+        huggingface.loss_has_a_kernel,
+        huggingface.companion_needs_whole_samples,
+        huggingface.checkpoints_belong_to_transformers,
         shared_rules.buckets_belong_to_ddp,
         lossy_rules.hooks_belong_to_ddp,
         lossy_rules.two_levels_are_a_ddp_hook,

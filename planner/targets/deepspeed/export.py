@@ -32,7 +32,7 @@ SPLIT_PREFIX = "blocks:"  # a partition method of our own, which the exported Pi
 
 def export(case: Case, assignment: Assignment) -> Export:
     layout, job = case.layout, case.job
-    files = {CONFIG_FILE: to_json(_config(case, assignment))}
+    files = {CONFIG_FILE: to_json(deepspeed_config(case, assignment))}
     environment = {"CUDA_DEVICE_MAX_CONNECTIONS": None}
     if layout.pp > 1:
         recomputed = list(recomputed_blocks(case, assignment))
@@ -66,7 +66,7 @@ def export(case: Case, assignment: Assignment) -> Export:
     )
 
 
-def _config(case: Case, assignment: Assignment) -> dict[str, Any]:
+def deepspeed_config(case: Case, assignment: Assignment) -> dict[str, Any]:
     layout, job = case.layout, case.job
     config: dict[str, Any] = {
         "train_batch_size": job.global_batch,
@@ -112,7 +112,7 @@ def _zero(case: Case) -> dict[str, Any]:
         zero["zero_hpz_partition_size"] = case.cluster.devices_per_node
     if layout.compression == "zero++":
         zero |= {"zero_quantized_weights": True, "zero_quantized_gradients": True}
-    if layout.offload != "none":
+    if layout.offload in ("optimizer", "parameters"):
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": True}
     if layout.offload == "parameters":
         zero["offload_param"] = {"device": "cpu", "pin_memory": True}

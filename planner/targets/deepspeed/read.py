@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from math import prod
 from pathlib import Path
+from typing import Any
 
 from planner.files import read_document
 from planner.model.architecture import architecture_of
 from planner.targets.deepspeed.export import SPLIT_PREFIX
 from planner.targets.deepspeed.rules import DEEPSPEED
-from planner.targets.huggingface.read import read_beside
+from planner.targets.huggingface.read.beside import read_beside
 from planner.targets.importing.reading import Reading, Settings, Vocabulary, flattened, names
 from planner.targets.importing.source import Source
 from planner.targets.launch.parts import gradient_bytes
@@ -56,9 +58,15 @@ _KNOWN = Vocabulary(
         "zero_optimization.allgather_partitions": ("true",),
         "zero_optimization.reduce_scatter": ("true",),
         "zero_optimization.allgather_bucket_size": _default(DEFAULT_BUCKET_ELEMENTS),
-        "zero_optimization.sub_group_size": _default(10**9),
-        "zero_optimization.stage3_max_live_parameters": _default(10**9),
-        "zero_optimization.stage3_max_reuse_distance": _default(10**9),
+        # At 0 these keep no more gathered than the layers in use, which is what is priced.
+        **dict.fromkeys(
+            names(
+                "sub_group_size stage3_max_live_parameters stage3_max_reuse_distance max_live_parameters "
+                "max_reuse_distance",
+                "zero_optimization.",
+            ),
+            (*_default(10**9), "0"),
+        ),
         # Trainer's "auto" makes these two smaller than the defaults, for all but the widest models.
         "zero_optimization.stage3_prefetch_bucket_size": (*_default(5 * 10**7), "auto"),
         "zero_optimization.stage3_param_persistence_threshold": (*_default(10**5), "auto"),
@@ -86,8 +94,11 @@ def read_deepspeed(source: Source) -> Reading | None:
     return reading
 
 
-def read_config(path: Path, reading: Reading) -> None:
-    config = Settings(flattened(read_document(path)), str(path), autos=True)
+def read_config(path: Path, reading: Reading, document: Mapping[str, Any] | None = None) -> None:
+    """`document` is the config, if the file holds it among other things."""
+    config = Settings(flattened(read_document(path) if document is None else document), str(path), autos=True)
+    reading.trainer = DEEPSPEED.name
+    reading.written |= config.values
     layout = reading.layout
     reading.own_settings = ("zero_optimization.", "pipeline.", "train_", "gradient_accumulation_steps")
     zero = layout["zero"] = config.count("zero_optimization.stage", 0, least=0)
@@ -155,7 +166,8 @@ def _read_batch(config: Settings, reading: Reading) -> None:
     if micro:
         layout["micro_batch"] = micro
     reading.accumulation = steps or reading.accumulation
-    if not (total and micro) and not steps and not config.is_open("gradient_accumulation_steps"):
+    is_left_open = config.is_open("gradient_accumulation_steps") or config.is_open("train_batch_size")
+    if not (total and micro) and not steps and not is_left_open:
         reading.accumulation = reading.accumulation or 1
     if total and micro and steps:
         if total % (micro * steps):

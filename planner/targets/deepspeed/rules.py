@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from planner.cluster.spec import Cluster
+from planner.model.graph import Model
+from planner.plan.job import Job
 from planner.targets import lossy_rules, shared_rules
+from planner.targets.frontends import registry as frontends
 from planner.targets.huggingface import rules as huggingface
 from planner.targets.target import Case, Release, Target, reads
 
@@ -108,14 +112,16 @@ def _local_weights_need_zero_3(case: Case) -> str | None:
     return None
 
 
-@reads("zero", "offload")
+@reads("pp", "zero", "offload")
 def _offload_suits_the_stage(case: Case) -> str | None:
     layout = case.layout
-    if layout.offload == "none":
+    if layout.offload == "checkpoints" and layout.pp > 1:
+        return "It is Hugging Face Trainer that offloads checkpoints, and it has no pipeline. Use pp=1."
+    if layout.offload in ("none", "checkpoints"):
         return None
     if layout.zero < (lowest := 3 if layout.offload == "parameters" else 1):
         return f"offload={layout.offload} needs ZeRO-{lowest}. Use zero={lowest}, or offload=none."
-    if case.job.optimizer != "adamw" or case.job.adapter == "qlora":
+    if case.job.updater.moments != 2 or case.job.has_quantised_base:
         return "DeepSpeed's host optimizer is Adam, for weights that are not quantised. Use offload=none."
     return None
 
@@ -125,9 +131,11 @@ def _sharding_suits_the_optimizer(case: Case) -> str | None:
     layout, optimizer = case.layout, case.job.optimizer
     if optimizer == "adafactor" and layout.zero:
         return "ZeRO flattens the weights, which leaves Adafactor no rows and columns to factor. Use zero=0."
+    if case.job.frozen_dtype == "int8" and layout.zero == 3:
+        return "ZeRO-3 shards only floating types, in which 8-bit weights cannot be stored. Use zero=2."
     if optimizer == "muon" and (layout.zero not in (1, 2) or layout.replicas < layout.devices or layout.ep > 1):
         return "DeepSpeed's Muon is exported for zero 1 or 2, with tp=1, pp=1 and ep=1. Use those."
-    if optimizer in ("adafactor", "adamw-8bit") and layout.pp * layout.ep > 1:
+    if optimizer not in ("adamw", "sgd", "muon") and layout.pp * layout.ep > 1:
         return f"{optimizer} comes from Hugging Face Trainer, which has no pipeline or AutoEP. Use pp=1 and ep=1."
     return None
 
@@ -146,6 +154,14 @@ def _buckets_belong_to_zero(case: Case) -> str | None:
     return None
 
 
+def _keeps_its_own_types(model: Model, cluster: Cluster, job: Job) -> str | None:
+    if job.is_pure_bf16:
+        return "DeepSpeed always keeps fp32 master weights. Use job.master_weights=true."
+    if job.frozen_dtype == "fp32":
+        return "DeepSpeed casts the whole model to the job's precision. Leave job.frozen_dtype out."
+    return None
+
+
 DEEPSPEED = Target(
     name="deepspeed",
     releases=(Release("0.20.3"),),
@@ -157,7 +173,7 @@ DEEPSPEED = Target(
         "cp_kind": ("all-to-all",),
         "recompute": ("none", "full"),
         "overlap_grads": (True, False),
-        "offload": ("none", "optimizer", "parameters"),
+        "offload": ("none", "optimizer", "parameters", "checkpoints"),
         "loss": ("plain", "chunked"),
         "in_network": ("none", "shards", "replicas"),
         "compression": ("none", "zero++"),
@@ -168,9 +184,13 @@ DEEPSPEED = Target(
     job_rules=(
         shared_rules.job_takes("DeepSpeed", "precision", "bf16", "fp16", "fp32"),
         shared_rules.job_takes("DeepSpeed", "mtp_layers", 0),
+        _keeps_its_own_types,
         huggingface.adapters_suit_the_model,
+        huggingface.liger_knows_the_model,
+        frontends.can_say_the_job("deepspeed"),
     ),
     rules=(
+        *frontends.RULES,
         shared_rules.tp_divides_heads,
         shared_rules.tp_divides_kv_heads,
         _something_splits_the_layers,
@@ -189,7 +209,9 @@ DEEPSPEED = Target(
         _offload_suits_the_stage,
         _sharding_suits_the_optimizer,
         _someone_recomputes,
-        huggingface.chunked_loss_needs_liger,
+        huggingface.loss_has_a_kernel,
+        huggingface.companion_needs_whole_samples,
+        huggingface.checkpoints_belong_to_transformers,
         _buckets_belong_to_zero,
         lossy_rules.zeropp_needs_zero_3,
         shared_rules.process_wide_in_network,

@@ -8,6 +8,8 @@ from pathlib import Path
 from planner.errors import PlannerError
 from planner.targets.accelerate.read import read_accelerate
 from planner.targets.deepspeed.read import read_deepspeed
+from planner.targets.huggingface.read.beside import read_peft
+from planner.targets.huggingface.read.command import read_tuning_config, read_tuning_script
 from planner.targets.importing.foreign import BY_HAND, refuse_foreign_command, refuse_foreign_config
 from planner.targets.importing.launch import program_place
 from planner.targets.importing.reading import Reading
@@ -20,9 +22,12 @@ from planner.targets.torchtitan.read import read_torchtitan
 # Each gives None for a file that is not of its format. A new format is one module and one entry here.
 FORMATS: dict[str, Callable[[Source], Reading | None]] = {
     "a Megatron-LM log": read_megatron_log,
+    "a fine-tuning command": read_tuning_script,
+    "a TRL, Axolotl or LLaMA-Factory YAML": read_tuning_config,
     "a Megatron-LM script": read_megatron_script,
     "a DeepSpeed config": read_deepspeed,
     "an Accelerate config": read_accelerate,
+    "PEFT's adapter_config.json": read_peft,
     "a torchtitan TOML": read_torchtitan,
 }
 

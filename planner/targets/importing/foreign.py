@@ -13,28 +13,17 @@ from planner.targets.importing.shell.script import Command
 from planner.targets.importing.source import Source
 
 BY_HAND = "Describe the job with `planner estimate MODEL --fix KEY=VALUE`."
-_ITS_CONFIG = "Pass its DeepSpeed JSON or Accelerate YAML, or describe the job with `planner estimate MODEL --fix`."
 
 
 class Foreign(NamedTuple):
     name: str
     settings: frozenset[str]  # keys or flags that only it has
     commands: tuple[str, ...] = ()
-    remedy: str = BY_HAND
 
 
 # The first that matches is named, so one that extends another comes before it.
 FOREIGN = (
     Foreign("ms-swift", names("tuner_type train_type"), ("swift", "megatron")),
-    Foreign(
-        "LLaMA-Factory",
-        names("finetuning_type cutoff_len lora_target"),
-        ("llamafactory-cli", "lmf"),
-        _ITS_CONFIG,
-    ),
-    Foreign("Axolotl", names("base_model sequence_len"), ("axolotl", "axolotl.cli.train"), _ITS_CONFIG),
-    Foreign("PEFT", names("peft_type"), (), "Add --set job.adapter=lora,job.adapter_rank=R to `planner estimate`."),
-    Foreign("Hugging Face Trainer", names("per_device_train_batch_size model_name_or_path"), ("trl",), _ITS_CONFIG),
     Foreign("GPT-NeoX", names("pipe_parallel_size gpt_j_residual"), ("deepy.py",)),
     Foreign("NeMo", names("exp_manager")),
     Foreign("torchtune", names("checkpointer"), ("tune",)),
@@ -53,9 +42,14 @@ def refuse_foreign_command(source: Source, command: Command) -> None:
 def _refuse(source: Source, settings: Collection[str], programs: Collection[str]) -> None:
     for trainer in FOREIGN:
         if signs := [*(name for name in trainer.commands if name in programs), *sorted(trainer.settings & {*settings})]:
-            raise not_read(source, trainer.name, signs[0], trainer.remedy)
+            raise not_read(source, trainer.name, signs[0])
 
 
-def not_read(source: Source, trainer: str, sign: str, remedy: str = BY_HAND) -> PlannerError:
+def not_read(source: Source, trainer: str, sign: str) -> PlannerError:
     message = f"{source.path} is for {trainer} (it has {sign}), whose files planner does not read."
-    return PlannerError("unknown_trainer", message, remedy)
+    return PlannerError("unknown_trainer", message, BY_HAND)
+
+
+def not_planned(where: str, task: str) -> PlannerError:
+    message = f"{where} is for {task:.60}, and of fine-tuning's tasks planner reads sft and dpo."
+    return PlannerError("unknown_task", message, "Pass a config that trains with one of those.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeVar
@@ -13,10 +14,11 @@ from planner.plan.document import Doubt
 from planner.plan.job import Choice
 from planner.plan.layout import Layout
 from planner.targets.importing.shell.unknown import readable, unknowns
+from planner.targets.target import Case
 
 Value = TypeVar("Value")
 MAX_NUMBER = 2**53
-_OFF = ("false", "0", "0.0", "")
+_OFF = ("false", "0", "0.0", "", "[]")
 
 
 @dataclass
@@ -25,7 +27,7 @@ class Reading:
 
     trainer: str
     layout: dict[str, Choice] = field(default_factory=dict)
-    job: dict[str, Choice] = field(default_factory=dict)
+    job: dict[str, Any] = field(default_factory=dict)
     nodes: int | None = None
     devices_per_node: int | None = None
     devices: int | None = None
@@ -39,6 +41,15 @@ class Reading:
     # Layout keys that an edit of the file cannot freely change, with their possible values: None for the job's own.
     confined: dict[str, Choice | list[Choice] | None] = field(default_factory=dict)
     by_model: Callable[[Model], dict[str, Choice]] | None = None  # layout keys that the trainer derives from the model
+    with_model: list[Callable[[Model], None]] = field(default_factory=list)  # they complete it, once that is known
+    # A job and layout on a trainer in the words of a fine-tuning config, and that config's own values in those words.
+    restate: Callable[[Case, str], dict[str, Any]] | None = None
+    written: dict[str, Any] = field(default_factory=dict)
+    improvable: dict[str, Any] = field(default_factory=dict)  # keys of the job that an edit may set, to save memory
+    are_flags: bool = False  # whether those words are a command's flags
+    is_fsdp1: bool = False
+    dequantises: bool = False  # whether a checkpoint that is stored quantised is widened as it loads
+    taken: list[str] = field(default_factory=list)  # what the file leaves open and the verdict rests on
     open_keys: dict[str, str] = field(default_factory=dict)  # key → the setting without which nothing can be priced
     unresolved: list[str] = field(default_factory=list)  # variables, and settings left to "auto"
     doubts: list[Doubt] = field(default_factory=list)
@@ -72,7 +83,7 @@ class Settings:
     ) -> None:
         self.values = values
         self.where = where
-        self._flags = flags
+        self.are_flags = flags
         self._autos = autos  # whether "auto" leaves a value to another file
         self._typed = typed  # the names that the file has for some settings
         self._asked: set[str] = set()
@@ -97,7 +108,7 @@ class Settings:
 
     def spelt(self, name: str) -> str:
         name = self._typed.get(name, name)
-        return f"--{name.replace('_', '-')}" if self._flags else name
+        return f"--{name.replace('_', '-')}" if self.are_flags else name
 
     def refuse(self, name: str, remedy: str) -> NoReturn:
         raise PlannerError("bad_value", f"{self.where}: {self.spelt(name)} is {self.values[name]!r:.60}.", remedy)
@@ -136,8 +147,18 @@ class Settings:
         if (value := self.get(name)) is None:
             return default
         if (word := str(value).lower()) not in ("true", "false", "1", "0", "yes", "no"):
-            self.refuse(name, "It takes no value." if self._flags else "Write true or false.")
+            self.refuse(name, "It takes no value." if self.are_flags else "Write true or false.")
         return word in ("true", "1", "yes")
+
+    def words(self, name: str) -> list[str]:
+        """The items of a list, or of a text that commas or spaces part. A regular expression stays whole."""
+        value = self.get(name)
+        if isinstance(value, list):
+            return [str(item) for item in value]
+        if value is not None and not isinstance(value, str):
+            self.refuse(name, "Write a list of names.")
+        text = (value or "").strip()
+        return re.split(r"[\s,]+", text) if re.fullmatch(r"[\w.,\s-]+", text) else [text] * bool(text)
 
     def choice(self, name: str, meanings: Mapping[str, Value], default: Value) -> Value:
         if (value := self.get(name)) is None:
@@ -152,12 +173,12 @@ def names(text: str, prefix: str = "") -> frozenset[str]:
     return frozenset(prefix + name for name in text.split())
 
 
-def flattened(document: Mapping[Any, Any], levels: int = 3) -> dict[str, Any]:
-    """Nested tables as dotted names."""
+def flattened(document: Mapping[Any, Any], levels: int = 3, *, lists: bool = False) -> dict[str, Any]:
+    """Nested tables as dotted names. With `lists`, those are kept."""
     flat: dict[str, Any] = {}
     for key, value in document.items():
         if isinstance(value, Mapping) and levels:
-            flat |= {f"{key}.{name}": item for name, item in flattened(value, levels - 1).items()}
+            flat |= {f"{key}.{name}": item for name, item in flattened(value, levels - 1, lists=lists).items()}
         else:
-            flat[str(key)] = "[…]" if isinstance(value, list | Mapping) else value
+            flat[str(key)] = "[…]" if isinstance(value, Mapping if lists else list | Mapping) else value
     return flat

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -28,6 +29,14 @@ class Supplied:
 
     def ignores(self, setting: str) -> bool:
         return bool({"all", _plain(setting)} & set(map(_plain, self.ignored)))
+
+
+def named_file(source: Path, name: str) -> Path:
+    """The file that a config or script names. Trainers look from where they are started, often a folder above it."""
+    places = [*(folder / name for folder in source.absolute().parents), Path(name), source.parent / Path(name).name]
+    if found := next((place for place in (source.parent / name, *places) if os.path.isfile(place)), None):  # noqa: PTH113
+        return found
+    raise PlannerError("unreadable_file", f"{source} names {name:.200}, which is missing.", "Put it beside that file.")
 
 
 def _plain(setting: str) -> str:

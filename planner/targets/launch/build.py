@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import import_module
 
 from planner.cost.network.tuner import tuner_rules
@@ -11,7 +12,9 @@ from planner.cost.pricing import Pricing
 from planner.cost.software import software_named
 from planner.cost.step import price
 from planner.plan.document import Budget
+from planner.plan.job import Job
 from planner.plan.layout import TWO_LEVEL, Assignment
+from planner.targets.frontends.registry import FRONTENDS
 from planner.targets.launch import nccl_env, preflight, scripts
 from planner.targets.launch.parts import CHECKPOINT_STEPS, TRAIN_STEPS, Beside, Export, Exporter, UserSetting, render
 from planner.targets.network_rules import tuned_calls
@@ -30,7 +33,10 @@ class LaunchFiles:
     notes: list[str]
 
 
-def exporter_of(target: Target) -> Exporter:
+def exporter_of(target: Target, job: Job) -> Exporter:
+    """The trainer's own, or that of the front end that the job names."""
+    if job.target in FRONTENDS:
+        return partial(import_module(f"planner.targets.frontends.{job.target}.export").export, trainer=target.name)
     exporter: Exporter = import_module(f"planner.targets.{target.name}.export").export
     return exporter
 
@@ -53,8 +59,8 @@ def launch_files(
     if target.name == "megatron" and not only_nccl and case.layout.in_network != "none":
         del environment["NCCL_COLLNET_ENABLE"]  # Megatron sets it for the one group that is to have it
     communication = {name: value for name, value in environment.items() if nccl_env.is_for_communication(name)}
-    version = target.release(case.job).version
-    title = f"{target.name} {version}"
+    version = export.version or target.release(case.job).version
+    title = f"{case.job.target if export.version else target.name} {version}"
     if only_nccl:
         hook = "The plan needs DDP's two-level hook: call register() of planner/runtime/apply/two_level.py."
         export = Export(notes=[hook] if case.layout.all_reduce == TWO_LEVEL else [])
@@ -95,7 +101,7 @@ def _tuner_source(target: Target, case: Case, assignment: Assignment) -> str:
 
 def _export_of(target: Target, case: Case, assignment: Assignment) -> Export:
     """The trainer's export, with the differences that hold for every trainer."""
-    export = exporter_of(target)(case, assignment)
+    export = exporter_of(target, case.job)(case, assignment)
     stated = (case.model.config or {}).get("num_nextn_predict_layers")
     if isinstance(stated, int) and stated > case.job.mtp_layers:
         lack = (

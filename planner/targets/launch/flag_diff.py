@@ -15,7 +15,7 @@ from planner.yaml_text import parse_yaml
 
 def switches(target: Target, case: Case, assignment: Assignment) -> dict[str, str]:
     """Every flag, config key and variable that an export sets, with its value as it is typed."""
-    export, found = exporter_of(target)(case, assignment), {}
+    export, found = exporter_of(target, case.job)(case, assignment), {}
     for line in export.arguments:
         for word in (word for word in line if isinstance(word, str)):
             if word.startswith("--"):

@@ -44,7 +44,15 @@ class Beside:
     name: str
 
 
-Word = str | UserSetting | Beside  # a plain string reaches the program as it is: the launcher quotes it
+@dataclass(frozen=True)
+class Assigned:
+    """One word, `name=value`."""
+
+    name: str
+    value: UserSetting | Beside
+
+
+Word = str | UserSetting | Beside | Assigned  # a plain string reaches the program as it is: the launcher quotes it
 
 SCRIPT = UserSetting("TRAIN_SCRIPT", "The path of your training script")
 LEARNING_RATE = UserSetting("LEARNING_RATE", "The peak learning rate")
@@ -73,6 +81,7 @@ class Export:
     trainer: Requirement | None = None  # the package whose version is the trainer's release
     requirements: Sequence[Requirement] = ()  # the other packages
     differences: Sequence[str] = ()  # where the model that the trainer builds is not the config's
+    version: str = ""  # of `trainer`, if it is a front end and not the target itself
     notes: Sequence[str] = ()  # what the user must still do or know
 
 

@@ -13,7 +13,7 @@ from planner.cluster.hosts import Seat, rank_map
 from planner.cluster.spec import Cluster
 from planner.cluster.topology import host_order
 from planner.targets.launch.nccl_env import is_for_communication
-from planner.targets.launch.parts import Beside, Export, UserSetting, Word, render
+from planner.targets.launch.parts import Assigned, Beside, Export, UserSetting, Word, render
 from planner.targets.target import Case
 
 MARK = "Written by planner export"
@@ -30,6 +30,8 @@ def _word(word: Word) -> str:
         return f'"${word.name}"'
     if isinstance(word, Beside):
         return f'"$here"/{shlex.quote(word.name)}' if word.name else '"$here"'
+    if isinstance(word, Assigned):
+        return f"{shlex.quote(word.name + '=')}{_word(word.value)}"
     quoted = shlex.quote(word)
     return f"'{word}'" if quoted == word and "," in word else quoted  # in an array, a bare comma looks like a slip
 
@@ -47,7 +49,8 @@ def _plain(name: str) -> str:
 
 def settings_of(export: Export) -> list[UserSetting]:
     words = [*export.program, *(word for line in export.arguments for word in line), *export.settings]
-    return list(dict.fromkeys(word for word in words if isinstance(word, UserSetting)))
+    values = (word.value if isinstance(word, Assigned) else word for word in words)
+    return list(dict.fromkeys(value for value in values if isinstance(value, UserSetting)))
 
 
 def settings_script(settings: Sequence[UserSetting]) -> str:

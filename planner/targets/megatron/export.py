@@ -28,6 +28,7 @@ CP_KINDS = {"ring": "p2p", "all-to-all": "a2a"}
 LOSSES = {"fused": "native", "in-place": "te"}
 FP8_ATTENTION_FILE = "fp8_attention.py"
 OPTIMIZERS = {"adamw": "adam", "sgd": "sgd", "muon": "muon"}
+CHECKPOINT = UserSetting("CHECKPOINT", "The weights to start from, converted to Megatron's format")
 DATA_PATH = UserSetting("DATA_PATH", "The prefix of the .bin and .idx files that tools/preprocess_data.py wrote")
 TOKENIZER = UserSetting("TOKENIZER", "A Hugging Face tokenizer: its folder or its id")
 
@@ -49,6 +50,7 @@ def export(case: Case, assignment: Assignment) -> Export:
         ("--lr", parts.LEARNING_RATE, "--lr-warmup-fraction", parts.WARMUP, "--lr-decay-style", parts.DECAY),
         ("--weight-decay", parts.WEIGHT_DECAY, "--adam-beta1", parts.BETA1, "--adam-beta2", parts.BETA2),
         ("--save", parts.OUTPUT_DIR, "--load", parts.OUTPUT_DIR, "--save-interval", parts.CHECKPOINT_STEPS),
+        *[("--pretrained-checkpoint", CHECKPOINT)] * case.job.objective.fine_tunes,
         ("--eval-interval", 1000, "--eval-iters", 10, "--log-interval", 10, "--log-throughput"),
     ]
     script = (
@@ -220,10 +222,16 @@ def _requirements(case: Case, shape: Architecture) -> Iterator[Requirement]:
 
 
 def _notes(case: Case) -> Iterator[str]:
-    yield (
-        "It starts from random weights, unless OUTPUT_DIR holds a checkpoint or you pass launch.sh "
-        "--pretrained-checkpoint with one in Megatron's format."
-    )
+    if case.job.objective.fine_tunes:
+        yield (
+            "Megatron neither reads nor writes Hugging Face weights. Convert them for CHECKPOINT, and the result back, "
+            "with Megatron Bridge's AutoBridge.import_ckpt and export_ckpt. Its loss is over every token of DATA_PATH."
+        )
+    else:
+        yield (
+            "It starts from random weights, unless OUTPUT_DIR holds a checkpoint or you pass launch.sh "
+            "--pretrained-checkpoint with one in Megatron's format."
+        )
     if case.model.media:
         yield "It builds the decoder alone. The plan still counts the idle towers' weights on the first stage."
     if case.cluster.device.architecture.startswith("cdna"):

@@ -281,6 +281,8 @@ MEGATRON = Target(
         shared_rules.job_takes("Megatron", "optimizer", "adamw", "sgd", "muon"),
         shared_rules.job_takes("Megatron", "adapter", "none"),
         shared_rules.job_takes("Megatron", "frozen_layers", 0),
+        shared_rules.job_lacks("Megatron", *shared_rules.MODULE_KEYS, *shared_rules.TRAINER_KEYS),
+        shared_rules.trains_one_model("Megatron"),
         shared_rules.job_takes("Megatron", "compile", False),
         _job_suits_its_optimizer_and_model,
         speed_rules.job_suits_its_types,

@@ -67,6 +67,13 @@ def _cp_needs_transformers(case: Case) -> str | None:
     return None
 
 
+@reads("pp")
+def _fine_tuning_saves_a_whole_model(case: Case) -> str | None:
+    if case.job.task == "sft" and case.model.config and case.layout.pp > 1:
+        return "A pipeline's stages are not joined into a model that from_pretrained opens. Use pp=1."
+    return None
+
+
 @reads("tp")
 def _adapters_need_whole_matmuls(case: Case) -> str | None:
     if case.job.adapter != "none" and case.layout.tp > 1:
@@ -105,6 +112,9 @@ PYTORCH = Target(
         shared_rules.job_takes("parallelize", "precision", "bf16", "fp16", "fp32"),
         shared_rules.job_takes("parallelize", "mtp_layers", 0),
         shared_rules.job_takes("parallelize", "adapter", "none", "lora"),
+        shared_rules.job_takes("parallelize", "optimizer", "adamw", "adamw-8bit", "adafactor", "sgd", "muon"),
+        shared_rules.job_lacks("parallelize", *shared_rules.TRAINER_KEYS),
+        shared_rules.trains_one_model("parallelize"),
     ),
     rules=(
         shared_rules.no_expert_parallelism,
@@ -113,6 +123,7 @@ PYTORCH = Target(
         _pp_needs_a_chain,
         _cp_needs_transformers,
         _adapters_need_whole_matmuls,
+        _fine_tuning_saves_a_whole_model,
         shared_rules.cp_needs_a_decoder,
         shared_rules.cp_needs_attention_alone,
         shared_rules.cp_needs_plain_attention,

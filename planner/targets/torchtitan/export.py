@@ -69,7 +69,7 @@ def export(case: Case, assignment: Assignment) -> Export:
     )
     owner = parts.hub_id_of(case)[0] or "the model"
     assets = UserSetting("HF_ASSETS", f"The folder with the Hugging Face tokenizer of {owner}, and any weights to load")
-    weights = replace(LOAD_WEIGHTS, default="no" if job.adapter == "none" else "yes")
+    weights = replace(LOAD_WEIGHTS, default="yes" if job.objective.fine_tunes or job.adapter != "none" else "no")
     return Export(
         files={"planned.py": recipe},
         program=("-m", "torchtitan.train"),

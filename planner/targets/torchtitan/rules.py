@@ -210,6 +210,8 @@ TORCHTITAN = Target(
         shared_rules.job_takes("torchtitan", "optimizer", "adamw"),
         shared_rules.job_takes("torchtitan", "adapter", "none", "lora"),
         shared_rules.job_takes("torchtitan", "frozen_layers", 0),
+        shared_rules.job_lacks("torchtitan", *shared_rules.MODULE_KEYS, *shared_rules.TRAINER_KEYS),
+        shared_rules.trains_one_model("torchtitan"),
         shared_rules.job_takes("torchtitan", "attention", "flash2", "flash3"),
     ),
     rules=(

@@ -228,7 +228,7 @@ def _ranked(inputs: Inputs, setup: Setup, method: Method, times_s: dict[str, lis
     case = Case(inputs.model, inputs.cluster, inputs.job, step.layout)
     names = [] if method.exchange else ["deepspeed"] if step.layout.zero else ["accelerate", "pytorch"]
     waits_s = outcome.exposed_s + outcome.coding_s + outcome.stragglers_s
-    targets = [name for name in names if inputs.job.target in ("any", name) and not objections(TARGETS[name], case)]
+    targets = [name for name in names if TARGETS[name] in inputs.targets and not objections(TARGETS[name], case)]
     pays, threshold_gbps = _pays(times_s[method.name], times_s[method.against] if method.against else [])
     lossy = LOSSY.get(method.name)
     return Ranked(

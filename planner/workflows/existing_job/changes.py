@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -12,7 +13,9 @@ from planner.plan.describe import value_text
 from planner.plan.document import Change, Plan
 from planner.plan.keys import LAYOUT_KEYS
 from planner.plan.store import assignment_of
-from planner.targets.importing.reading import Reading
+from planner.targets.deepspeed.export import deepspeed_config
+from planner.targets.frontends.registry import FRONTENDS
+from planner.targets.importing.reading import Reading, flattened
 from planner.targets.launch.flag_diff import switches
 from planner.targets.megatron.read.spelling import as_written
 from planner.targets.registry import target_named
@@ -20,15 +23,18 @@ from planner.targets.target import Case
 from planner.workflows.inputs.resolve import Inputs
 from planner.workflows.planning.estimate import estimate_plan
 
+_IN_DEEPSPEEDS_FILE = ("zero_optimization.", "train_")
 FEW = 3  # layout keys
 WORTHWHILE = 1.02  # the least speed-up for which one more is changed
 
 
 def changes_between(inputs: Inputs, reading: Reading, now: Plan, then: Plan) -> list[Change]:
     """In the trainer's words if it stays the same, and otherwise as layout keys."""
+    if reading.restate and (then.trainer, then.job.target) == (now.trainer, now.job.target):
+        return _edits(inputs, reading, now, then)
     if reading.spell and reading.confined:
         old, new = (reading.spell(each.layout, inputs.global_batch) for each in (now, then))
-    elif then.trainer == now.trainer != "torchtitan":  # whose export is Python
+    elif then.trainer == now.trainer != "torchtitan" and not reading.restate:  # whose export is Python
         target = target_named(now.trainer)
         old, new = (
             switches(target, Case(inputs.model, each.cluster, each.job, each.layout), assignment_of(each))
@@ -42,11 +48,53 @@ def changes_between(inputs: Inputs, reading: Reading, now: Plan, then: Plan) -> 
             )
     else:
         old, new = (
-            {"trainer": each.trainer} | {key: value_text(getattr(each.layout, key)) for key in LAYOUT_KEYS}
+            {"trainer": each.job.target if each.job.target in FRONTENDS else each.trainer}
+            | {key: value_text(getattr(each.layout, key)) for key in LAYOUT_KEYS}
             for each in (now, then)
         )
     names = (name for name in {**new, **old} if old.get(name) != new.get(name))
     return [Change(setting=name, yours=old.get(name), recommended=new.get(name)) for name in names]
+
+
+def _edits(inputs: Inputs, reading: Reading, now: Plan, then: Plan) -> list[Change]:
+    """The settings that two plans spell differently, each beside the value that the user's own file has for it."""
+    old, new = (_spelt(inputs, reading, plan) for plan in (now, then))
+    written = _nested_as_flags(reading.written) if reading.are_flags else reading.written
+    changes = []
+    for name in (name for name in {**new, **old} if old.get(name) != new.get(name)):
+        yours, recommended = (_as_typed(each.get(name)) for each in (written, new))
+        is_flag = reading.are_flags and not name.startswith(_IN_DEEPSPEEDS_FILE)
+        if str(yours).lower() != str(recommended).lower():
+            changes.append(Change(setting="--" * is_flag + name, yours=yours, recommended=recommended))
+    return changes
+
+
+def _spelt(inputs: Inputs, reading: Reading, plan: Plan) -> dict[str, Any]:
+    assert reading.restate
+    case = Case(inputs.model, plan.cluster, plan.job, plan.layout)
+    own_tables = set() if reading.are_flags else {name.partition(".")[0] for name in reading.written if "." in name}
+    config = {}
+    for key, value in reading.restate(case, plan.trainer).items():  # a table that the file lacks is added whole
+        config |= flattened({key: value}, lists=True) if key in own_tables else {key: value}
+    if plan.trainer == "deepspeed":  # a size that its file leaves to "auto" follows Trainer's
+        own = flattened(deepspeed_config(case, assignment_of(plan)))
+        sizes = {name for name in own if isinstance(reading.written.get(name), int) and name.startswith("train_")}
+        config |= {name: own[name] for name in own if name in sizes or name.startswith("zero_optimization.")}
+    return config
+
+
+def _nested_as_flags(written: dict[str, Any]) -> dict[str, Any]:
+    """The values, with each table also whole under its own name, as a flag takes it."""
+    tables: dict[str, dict[str, Any]] = {}
+    for name, value in written.items():
+        table, dot, key = name.partition(".")
+        if dot:
+            tables.setdefault(table, {})[key] = value
+    return written | tables
+
+
+def _as_typed(value: Any) -> str | None:
+    return value if value is None or isinstance(value, str) else json.dumps(value, default=str)
 
 
 def with_few_changes(inputs: Inputs, reading: Reading, now: Plan, best: Plan) -> Plan:

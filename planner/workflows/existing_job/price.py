@@ -11,14 +11,18 @@ from typing import Any
 from planner.errors import PlannerError
 from planner.model.config import model_from_config
 from planner.model.graph import Model
+from planner.model.load import is_factory
+from planner.model.record import model_of
 from planner.plan.describe import why_slower
 from planner.plan.document import Alternative, Imported, Plan, Shortcut
-from planner.plan.keys import LAYOUT_KEYS, pinned
+from planner.plan.keys import LAYOUT_KEYS, count_of, pinned
 from planner.targets.importing.detect import read_job
 from planner.targets.importing.reading import Reading
 from planner.targets.importing.source import Source, Supplied
+from planner.targets.registry import TARGETS
 from planner.workflows.existing_job.changes import changes_between, with_few_changes
-from planner.workflows.inputs.resolve import Inputs, Settings, gather_inputs, split_key, with_settings
+from planner.workflows.inputs.profile import resolve_model
+from planner.workflows.inputs.resolve import Inputs, Settings, gather_inputs, saved_plan, split_key, with_settings
 from planner.workflows.planning.consent import narrowed_gradients
 from planner.workflows.planning.estimate import FOLLOWERS, estimate_plan, plain_layout, step_of
 from planner.workflows.planning.recommend import recommend_plan
@@ -41,20 +45,26 @@ def estimate_from(
     plan = plan.model_copy(update={"lossy": plan.lossy or narrowed_gradients(step_of(plan))})
     if target:
         reading.confined = {}
+    is_micro_batch_open = "micro_batch" not in {*reading.layout, *pinned(settings.get("fix") or {})}
     imported = Imported(
         file=str(path),
         unresolved=reading.unresolved,
         unused=[doubt.setting for doubt in reading.doubts if not doubt.key],
         doubts=[doubt for doubt in reading.doubts if not supplied.ignores(doubt.setting)],
         ignored=[doubt.setting for doubt in reading.doubts if supplied.ignores(doubt.setting)],
-        taken=["micro_batch=1"] * ("micro_batch" not in {*reading.layout, *pinned(settings.get("fix") or {})}),
+        taken=[*reading.taken, *["micro_batch=1"] * is_micro_batch_open],
         within_file=bool(reading.confined),
     )
     if imported.doubts:
         return withheld(plan, imported)
+    if reading.restate and plan.trainer == "accelerate" and inputs.cluster.devices == 1 and not target:
+        reading.confined["zero"] = None  # FSDP needs a launcher, which a job on one GPU may lack
     kept = {key: getattr(plan.layout, key) if value is None else value for key, value in reading.confined.items()}
     try:
-        best = recommend_plan(with_settings(inputs, {"target": target, "fix": kept}))
+        improved = replace(inputs, job=inputs.job.model_copy(update=reading.improvable))
+        if target in TARGETS:  # our own code for a trainer makes DDP's buckets views
+            improved = with_settings(improved, {"bucket_views": True})
+        best = recommend_plan(with_settings(improved, {"target": target, "fix": kept}))
     except PlannerError as error:
         is_confined = kept and error.code == "nothing_fits"
         note = f"No change of {path.name} alone makes it fit." if is_confined else f"No plan to compare: {error}"
@@ -93,11 +103,19 @@ def price_job(
     typed = {split_key(key): value for key, value in settings.items() if key != "fix"}
     names = {"global_batch" if name == "batch_tokens" else name for _, name in typed}
     _refuse_open_keys(path, reading, {*names, *fix})
+    graph = _graph(path, model, reading, typed)
+    for complete in reading.with_model:
+        complete(graph if isinstance(graph, Model) else model_of(graph.model))
+    target = reading.job.pop("target", reading.trainer)
     read = {f"job.{key}": value for key, value in reading.job.items() if key not in names}
     read |= {} if names & _SIZE_KEYS else _size(reading)
-    read |= {".".join(key): value for key, value in typed.items()} | {"job.target": reading.trainer}
-    inputs = gather_inputs(model or reading.model_name or _model(path, reading, typed), cluster, read)
-    inputs = replace(inputs, job=inputs.job.model_copy(update={"fix": {}}), plan=None)
+    read |= {".".join(key): value for key, value in typed.items()} | {"job.target": target}
+    try:
+        inputs = gather_inputs(graph, cluster, read)
+    except PlannerError as error:
+        is_its_own = error.code == "bad_value" and bool(reading.restate)
+        raise PlannerError(error.code, f"{path}: " * is_its_own + error.message, error.remedy) from None
+    inputs = replace(inputs, job=inputs.job.model_copy(update={"fix": {}}), plan=None, trainer=reading.trainer)
     try:
         keys = _layout_keys(inputs, reading, fix, resized=bool(names & _SIZE_KEYS))
         if "global_batch" not in {*names, *reading.job} and reading.accumulation:
@@ -113,9 +131,29 @@ def price_job(
     given |= {"model", "model.vocab_size"} if model else {".".join(key) for key in typed}
     given |= {"nodes"} if names & _SIZE_KEYS or inputs.cluster.nodes > 1 else set()
     reading.doubts = [doubt for doubt in reading.doubts if doubt.key not in given]
+    reading.taken = [each for each in reading.taken if each.partition("=")[0] not in given]
+    reading.taken += [f"images={plan.job.images}"] * bool(reading.restate and plan.job.images and "images" not in given)
     job = plan.job.model_copy(update={"fix": {}})
     notes = [*reading.notes, *_notes(inputs, reading, keys, names), *plan.notes]
     return plan.model_copy(update={"job": job, "notes": notes}), replace(inputs, job=job), reading
+
+
+def _graph(path: Path, model: str | Model | None, reading: Reading, typed: dict[tuple[str, str], Any]) -> Model | Plan:
+    """The model that the user names, or else the file. Code that a file names is never run."""
+    if isinstance(model, Model):
+        return model
+    if not (name := model or reading.model_name):
+        return _model(path, reading, typed)
+    length = typed.get(("job", "seq_len")) or reading.job.get("seq_len")
+    remedy = "Name the model too, as in `planner estimate config.json --from …`."
+    if not model and (not isinstance(name, str) or is_factory(name)):
+        raise PlannerError("missing_model", f"{path} names {name!r:.80} as its model.", remedy)
+    try:
+        return saved_plan(name) or resolve_model(name, length and count_of(length, "seq_len", 1024))
+    except PlannerError as error:
+        raise (
+            error if model else PlannerError(error.code, f"{path}: {error.message}", f"{error.remedy} {remedy}")
+        ) from None
 
 
 def flag_for(key: str) -> str:
@@ -184,10 +222,16 @@ def _notes(inputs: Inputs, reading: Reading, keys: dict[str, Any], names: set[st
     own = reading.devices or (reading.nodes or 0) * (reading.devices_per_node or 0)
     if own and own != devices and "tp" not in keys.keys() - reading.layout.keys():
         yield f"The file is written for {own} devices, and is priced on {devices}."
-    elif not names & _SIZE_KEYS and not size.keys() & {"nodes", "devices"}:
+    elif (
+        not names & _SIZE_KEYS
+        and not (reading.restate and inputs.cluster.nodes == 1)
+        and not size.keys() & {"nodes", "devices"}
+    ):
         yield f"The file does not give the number of nodes, so the cluster's {inputs.cluster.nodes} is taken (--nodes)."
     if "micro_batch" not in keys and not any(doubt.key == "micro_batch" for doubt in reading.doubts):
         yield "The file does not give the micro-batch, so 1 is taken (--fix micro_batch=N)."
+    if reading.restate and not inputs.job.mean_seq_len:
+        yield "The time is for samples of the full length. For shorter ones, add --set job.mean_seq_len=N."
     theirs, ours = reading.config or {}, inputs.model.config or {}
     for key in _SHAPE_KEYS:
         if key in theirs and key in ours and theirs[key] != ours[key]:

@@ -8,7 +8,7 @@ from planner.cluster.spec import Cluster
 from planner.errors import PlannerError, suggest
 from planner.model.graph import Model
 from planner.plan.job import Job
-from planner.targets.registry import TARGETS
+from planner.targets.registry import TARGET_NAMES
 
 # Tokens per step by the model's size, after GPT-3's table 2.1 and Llama's 4M.
 USUAL_BATCH_TOKENS = ((1e9, 2**19), (3e9, 2**20), (7e9, 2**21), (float("inf"), 2**22))
@@ -22,10 +22,10 @@ def usual_batch(model: Model, cluster: Cluster, job: Job, seq_len: int | None) -
     if not seq_len:
         return SAMPLES_PER_DEVICE * cluster.devices
     tokens = next(tokens for size, tokens in USUAL_BATCH_TOKENS if model.parameters < size)
-    tokens = tokens if job.adapter == "none" else FINE_TUNING_BATCH_TOKENS
+    tokens = FINE_TUNING_BATCH_TOKENS // job.objective.sequences if job.objective.fine_tunes else tokens
     doublings = round(log2(tokens / seq_len / cluster.devices))
     halvings = min(3, (cluster.devices & -cluster.devices).bit_length() - 1)
-    if seq_len <= SHORT_SEQ_LEN and (job.adapter != "none" or model.parameters < SMALL_MODEL):
+    if seq_len <= SHORT_SEQ_LEN and (job.objective.fine_tunes or model.parameters < SMALL_MODEL):
         halvings = 0  # a default must not force model parallelism on a job that needs none
     return int(cluster.devices * 2 ** max(doublings, -halvings))
 
@@ -34,9 +34,9 @@ def check_job(model: Model, cluster: Cluster, job: Job) -> None:
     def refuse(message: str, remedy: str) -> PlannerError:
         return PlannerError("bad_value", message, remedy)
 
-    if job.target != "any" and job.target not in TARGETS:
+    if job.target != "any" and job.target not in TARGET_NAMES:
         raise PlannerError(
-            "unknown_target", f"There is no target '{job.target}'.", suggest(job.target, [*TARGETS, "any"])
+            "unknown_target", f"There is no target '{job.target}'.", suggest(job.target, [*TARGET_NAMES, "any"])
         )
     if job.seq_len and model.default_seq_len is None:
         raise refuse(f"{model.name} has no sequences.", "Leave out --seq-len.")

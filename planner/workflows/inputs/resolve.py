@@ -15,21 +15,31 @@ from planner.errors import PlannerError, suggest
 from planner.files import read_document, validate
 from planner.model.config import defaulted_keys, model_from_config
 from planner.model.graph import Model
-from planner.model.record import model_of
+from planner.model.record import model_of, record_of
 from planner.plan.document import Plan
 from planner.plan.job import MAX_SEQ_LEN, Job
 from planner.plan.keys import LAYOUT_KEYS, count_of, layout_key, pinned
 from planner.plan.lossy import allowed_names
 from planner.plan.store import is_plan, load_plan
-from planner.targets.registry import TARGETS, UNNAMED_RELEASES, check_release
+from planner.targets.frontends.registry import FRONTENDS
+from planner.targets.registry import TARGETS, UNNAMED_RELEASES, check_release, targets_for
+from planner.targets.target import Target
 from planner.workflows.inputs.defaults import check_job, usual_batch
 from planner.workflows.inputs.media import check_media, usual_media
 from planner.workflows.inputs.profile import resolve_model
+from planner.workflows.inputs.tuning import check_tuning
 from planner.workflows.planning.consent import require_consent
 
 Settings = Mapping[str, Any]  # dotted keys as after --set; `fix` holds a mapping of layout keys
 
-COUNTS = {"seq_len": 1024, "global_batch": 1024, "batch_tokens": 1024, "mean_document_len": 1024, "tokens": 1000}
+COUNTS = {
+    "seq_len": 1024,
+    "global_batch": 1024,
+    "batch_tokens": 1024,
+    "mean_document_len": 1024,
+    "mean_seq_len": 1024,
+    "tokens": 1000,
+}
 _SHORT_FORMS = {"devices": "cluster", "batch_tokens": "job"}
 
 
@@ -41,6 +51,17 @@ class Inputs:
     assumed: tuple[str, ...] = ()  # keys of the job
     plan: Plan | None = None  # that they were read from
     overrides: dict[str, str] = field(default_factory=dict)  # keys set over the model's and the cluster's files
+    trainer: str | None = None  # the one that a user's own file runs on, of the several under `job.target`
+
+    @property
+    def targets(self) -> list[Target]:
+        return [TARGETS[self.trainer]] if self.trainer else targets_for(self.job)
+
+    @property
+    def last_resorts(self) -> list[Target]:
+        """The other trainers, for adapters that none of `targets` can train, unless a task or a target was named."""
+        is_open = self.job.target == "any" and not self.job.task and not self.trainer
+        return [target for target in TARGETS.values() if is_open and target not in self.targets]
 
     @property
     def global_batch(self) -> int:
@@ -120,7 +141,8 @@ def with_settings(inputs: Inputs, settings: Settings) -> Inputs:
     assumed = tuple(key for key in inputs.assumed if key not in set_keys)
     if "precision" in assumed:  # it follows the device
         job = job.model_copy(update={"precision": None})
-    return _completed(Inputs(model, cluster, job, assumed, inputs.plan, overrides))
+    trainer = None if "target" in parts["job"] else inputs.trainer
+    return _completed(Inputs(model, cluster, job, assumed, inputs.plan, overrides, trainer))
 
 
 def split_key(typed: str) -> tuple[str, str]:
@@ -171,6 +193,8 @@ def _changed_model(model: Model, keys: dict[str, Any]) -> Model:
 
 def _changed_job(job: Job, keys: dict[str, Any], model: Model) -> Job:
     keys = {key: count_of(value, key, COUNTS[key]) if key in COUNTS else value for key, value in keys.items()}
+    if "teacher" in keys:
+        keys["teacher_model"] = keys.get("teacher_model") or record_of(resolve_model(str(keys["teacher"]).strip()))
     if batch_tokens := keys.pop("batch_tokens", None):
         if "global_batch" in keys:
             raise PlannerError("bad_usage", "Both --global-batch and --batch-tokens are given.", "Keep one of them.")
@@ -202,6 +226,8 @@ def _sequences_in(batch_tokens: int, seq_len: int | None) -> int:
 
 def _completed(inputs: Inputs) -> Inputs:
     model, cluster, job = inputs.model, inputs.cluster, inputs.job
+    if job.target in FRONTENDS and not job.task and not job.objective.fine_tunes:
+        job = job.model_copy(update={"task": "sft"})
     seq_len = job.seq_len or model.default_seq_len
     defaults: dict[str, Any] = {
         "seq_len": seq_len,
@@ -215,4 +241,5 @@ def _completed(inputs: Inputs) -> Inputs:
     require_consent(job)
     check_job(model, cluster, job)
     check_media(model, job)
+    check_tuning(model, job)
     return replace(inputs, job=job, assumed=tuple(dict.fromkeys((*inputs.assumed, *defaults))))

@@ -15,7 +15,7 @@ def budget_of(job: Job, cluster: Cluster, prediction: Prediction) -> Budget | No
     """None without `job.tokens`. The ranges are those of the step time."""
     if not (job.tokens and job.global_batch):
         return None
-    steps, step_s = -(-job.tokens // (job.global_batch * (job.seq_len or 1))), prediction.step_time_s
+    steps, step_s = -(-job.tokens // (job.global_batch * (job.sample_tokens or 1))), prediction.step_time_s
     hazard = Hazard(cluster.devices * cluster.failures_per_device_year / YEAR_S, job.checkpoint_s, job.restart_s)
     every = checkpoint_steps(step_s, steps, hazard)
     wall_s, low_s, high_s = (run_s(each_s, steps, every, hazard) for each_s in (step_s, *prediction.step_time_range_s))

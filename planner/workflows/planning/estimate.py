@@ -19,7 +19,7 @@ from planner.plan.schedules import SCHEDULES
 from planner.plan.split import blocks_of, implied_assignment, split_text
 from planner.plan.store import assignment_of, stage_objections
 from planner.targets.network_rules import network_objections
-from planner.targets.registry import TARGETS, assignment_objections, objections, target_named
+from planner.targets.registry import assignment_objections, objections, target_named
 from planner.targets.target import Case, Target
 from planner.workflows.inputs.resolve import Inputs, inputs_of
 from planner.workflows.planning.consent import require_consent
@@ -61,9 +61,11 @@ def estimate_plan(inputs: Inputs) -> Plan:
             "bad_usage", f"--fix gives {lists[0]} several values.", "Give one, or use `planner recommend`."
         )
     inputs = with_dividing_batch(inputs, plain_layout(inputs.model, inputs.cluster.devices, keys))
-    names = [inputs.job.target] if inputs.job.target != "any" else [*([saved.trainer] if saved else []), *TARGETS]
+    targets = [*inputs.targets, *inputs.last_resorts]
+    if saved and (inputs.job.target == "any" or target_named(saved.trainer) in targets):
+        targets = [target_named(saved.trainer), *targets]
     refusals = {}
-    for target in map(target_named, dict.fromkeys(names)):
+    for target in dict.fromkeys(targets):
         try:
             assignment = implied_assignment(inputs.model, filled_layout(inputs, target, keys))
             step = priced(inputs, target, assignment)
@@ -143,6 +145,7 @@ def plain_layout(model: Model, devices: int, keys: Mapping[str, Any]) -> Layout:
         "offload": "activations" if layout.offload_layers else "optimizer" if layout.offload_fraction < 1 else "none",
         "offload_layers": model.blocks - 1 if layout.offload == "activations" else 0,
     }
+    implied |= {"recompute": "full"} if layout.offload == "checkpoints" else {}
     layout = Layout(**implied | dict(keys))
     return replace(layout, **idle_keys(model, layout))
 
@@ -192,6 +195,9 @@ def _carried_over(inputs: Inputs, saved: Plan) -> dict[str, Any]:
     """The saved layout with the newly pinned keys, less the keys that followed from those."""
     new = {key: value for key, value in inputs.job.fix.items() if saved.job.fix.get(key) != value}
     keys = {key: value for key, value in vars(saved.layout).items() if value != getattr(Layout, key) or key == "zero"}
+    if inputs.job.target in (saved.job.target, saved.trainer):  # or the trainer's usual value would take their place
+        idle = idle_keys(inputs.model, saved.layout).keys() | {*["overlap_grads"] * (saved.layout.replicas == 1)}
+        keys |= {key: getattr(saved.layout, key) for key in _FLEXIBLE if key not in idle}
     moved = {key for key, value in new.items() if value != getattr(saved.layout, key)}
     if moved & {"tp", "pp", "cp"} or not _same_ranks(inputs, saved):
         keys.pop("dp", None)

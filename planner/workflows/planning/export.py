@@ -6,16 +6,21 @@ import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from planner.errors import PlannerError, suggest
 from planner.plan.document import Plan, Prediction
+from planner.plan.job import LIGER_KERNELS
 from planner.plan.layout import Assignment
 from planner.plan.rules import meaning_objections, shape_objections
 from planner.plan.store import assignment_of, load_plan, plan_json, source_files, stage_objections
+from planner.targets.frontends.frontend import Frontend
+from planner.targets.frontends.registry import FRONTENDS
+from planner.targets.huggingface.rules import has_liger_kernels
 from planner.targets.launch import nccl_env
 from planner.targets.launch.build import SETTINGS_FILE, launch_files
 from planner.targets.launch.folder import Written, stale_settings, write_folder
-from planner.targets.registry import TARGETS, assignment_objections, objections, target_named
+from planner.targets.registry import TARGET_NAMES, TARGETS, assignment_objections, objections, target_named, targets_for
 from planner.targets.target import Case, Target
 from planner.workflows.inputs.resolve import Inputs, inputs_of, with_settings
 from planner.workflows.planning.estimate import priced
@@ -43,12 +48,24 @@ def export_plan(
     path: Path, to: str | None = None, folder: Path | None = None, *, slurm: bool = False, hosts: str | None = None
 ) -> Exported:
     """Nothing is written unless the trainer can run the whole plan."""
-    plan = load_plan(path)
-    to = (to or plan.trainer).strip().lower()
-    if to != NCCL and to not in TARGETS:
-        raise PlannerError("unknown_target", f"There is no target '{to}'.", suggest(to, [*TARGETS, NCCL]))
-    target = target_named(plan.trainer if to == NCCL else to)
+    return exported(load_plan(path), path, to, folder, slurm=slurm, hosts=hosts)
+
+
+def exported(
+    plan: Plan, path: Path, to: str | None, folder: Path | None, *, slurm: bool = False, hosts: str | None = None
+) -> Exported:
+    """The same for a plan in memory, which messages call `path`."""
+    to = (to or (plan.job.target if plan.job.target in FRONTENDS else plan.trainer)).strip().lower()
+    if to != NCCL and to not in TARGET_NAMES:
+        raise PlannerError("unknown_target", f"There is no target '{to}'.", suggest(to, [*TARGET_NAMES, NCCL]))
     inputs = _on_hosts(inputs_of(plan), hosts, path)
+    if to in FRONTENDS:
+        inputs = _under_frontend(inputs, plan, FRONTENDS[to])
+        target = target_named(plan.trainer) if target_named(plan.trainer) in inputs.targets else inputs.targets[0]
+    else:
+        target = target_named(plan.trainer if to == NCCL else to)
+        if to != NCCL and plan.job.target in FRONTENDS:
+            inputs = replace(inputs, job=inputs.job.model_copy(update={"target": to}))
     assignment = _with_own_buckets(target, plan, _with_own_loss(target, inputs, plan))
     case = Case(inputs.model, inputs.cluster, inputs.job, assignment.layout)
     if reasons := list(dict.fromkeys(_objections(target, case, assignment, plan))):
@@ -71,7 +88,9 @@ def export_plan(
         warnings.append(f"Your edits to {', '.join(edited)} are kept. The prediction does not know of them.")
     return Exported(
         to=to,
-        version=None if to == NCCL else target.release(inputs.job).version,
+        version=None
+        if to == NCCL
+        else (FRONTENDS[to].release if to in FRONTENDS else target.release(inputs.job)).version,
         folder=folder,
         nodes=inputs.cluster.nodes,
         written=written,
@@ -79,7 +98,7 @@ def export_plan(
         requirements=launch.requirements,
         differences=launch.differences,
         notes=[
-            *_repricing_notes(plan, target, assignment, prediction),
+            *_repricing_notes(plan, target.name if to == NCCL else to, assignment, prediction),
             *launch.notes,
             *stale_settings(folder, launch),
             *_lossy_notes(plan),
@@ -126,12 +145,26 @@ def _on_hosts(inputs: Inputs, hosts: str | None, path: Path) -> Inputs:
     return moved
 
 
+def _under_frontend(inputs: Inputs, plan: Plan, frontend: Frontend) -> Inputs:
+    """A front end fine-tunes. Where one switch has all of Liger's kernels, a chunked loss brings the others along."""
+    job = inputs.job
+    changes: dict[str, Any] = {
+        "target": frontend.name,
+        "task": job.task or (None if job.objective.fine_tunes else "sft"),
+    }
+    is_chunked = plan.layout.loss == "chunked" and job.objective.name != "dpo"
+    if frontend.liger_is_whole and is_chunked and has_liger_kernels(inputs.model):
+        changes["liger"] = list(LIGER_KERNELS)
+    return replace(inputs, job=job.model_copy(update=changes))
+
+
 def _with_own_loss(target: Target, inputs: Inputs, plan: Plan) -> Assignment:
     """Each trainer has its own loss kernels. Unless the user pinned one, a plan moves to the other's best."""
     assignment, layout = assignment_of(plan), plan.layout
-    if target.name == plan.trainer or layout.loss in target.values("loss") or "loss" in inputs.job.fix:
+    if (target.name, inputs.job.target) == (plan.trainer, plan.job.target) or "loss" in inputs.job.fix:
         return assignment
-    layouts = [replace(layout, loss=loss) for loss in ("fused", "chunked", "plain") if loss in target.values("loss")]
+    losses: tuple[Any, ...] = (layout.loss, "fused", "chunked", "plain")
+    layouts = [replace(layout, loss=loss) for loss in losses if loss in target.values("loss")]
     case = Case(inputs.model, inputs.cluster, inputs.job, layout)
     return replace(
         assignment, layout=min(layouts, key=lambda each: len(objections(target, replace(case, layout=each))))
@@ -159,16 +192,18 @@ def _objections(target: Target, case: Case, assignment: Assignment, plan: Plan) 
 
 def _refusal(target: Target, inputs: Inputs, path: Path, reasons: list[str], hosts: str | None) -> PlannerError:
     """Where no layout can help, as with an architecture that the trainer lacks, the remedy is another trainer."""
-    able = (
-        each.name
-        for each in (target, *TARGETS.values())
-        if not any(each.job_objections(inputs.model, inputs.cluster, inputs.job))
-    )
-    name = next(able, "any")
+    asked = inputs.job.target if inputs.job.target in FRONTENDS else target.name
+
+    def is_able(name: str) -> bool:
+        job = inputs.job.model_copy(update={"target": name})
+        return any(not any(each.job_objections(inputs.model, inputs.cluster, job)) for each in targets_for(job))
+
+    others = (each.name for each in targets_for(inputs.job.model_copy(update={"target": "any"})))
+    name = next(filter(is_able, (asked, *others)), "any")
     listed = f" {reasons[0]}" if len(reasons) == 1 else "".join(f"\n  {reason}" for reason in reasons)
-    lead = f"Plan again for {name}" if name == target.name else f"No layout of this job suits {target.name}. Use {name}"
+    lead = f"Plan again for {name}" if name == asked else f"No layout of this job suits {asked}. Use {name}"
     remedy = f"{lead}: {_recommend_command(inputs, path, name, hosts)}"
-    return PlannerError("not_exportable", f"{path} cannot be exported to {target.name}.{listed}", remedy)
+    return PlannerError("not_exportable", f"{path} cannot be exported to {asked}.{listed}", remedy)
 
 
 def _recommend_command(inputs: Inputs, path: Path, target: str, hosts: str | None, settings: Sequence[str] = ()) -> str:
@@ -188,11 +223,12 @@ def _shortfall(prediction: Prediction) -> str:
     return f"each host needs {prediction.host_memory_gib:,.0f} GiB, more than it has"
 
 
-def _repricing_notes(plan: Plan, target: Target, assignment: Assignment, prediction: Prediction) -> Iterator[str]:
+def _repricing_notes(plan: Plan, name: str, assignment: Assignment, prediction: Prediction) -> Iterator[str]:
     if (loss := assignment.layout.loss) != plan.layout.loss:
-        yield f"{target.name} has no {plan.layout.loss} loss, so its {loss} one is used and priced."
+        yield f"{name} has no {plan.layout.loss} loss for this job, so its {loss} one is used and priced."
     saved = plan.prediction
-    if target.name != plan.trainer or abs(prediction.step_time_s - saved.step_time_s) > NOTICEABLE * saved.step_time_s:
+    moves = ((prediction.step_time_s, saved.step_time_s), (prediction.peak_memory_gib, saved.peak_memory_gib))
+    if (name in TARGETS and name != plan.trainer) or any(abs(new - old) > NOTICEABLE * old for new, old in moves):
         yield (
             f"As exported, a step takes {prediction.step_time_s:.3g} s and {prediction.peak_memory_gib:.1f} GiB; the "
             f"plan says {saved.step_time_s:.3g} s and {saved.peak_memory_gib:.1f} GiB, with {plan.trainer}."

@@ -111,7 +111,8 @@ def _changes(inputs: Inputs, fill: float) -> Iterator[str]:
     lengths = [length for length in lengths if length >= 256]
     if lengths and _fits(inputs, {"job.seq_len": lengths[-1]}):
         yield f"--seq-len {next(length for length in lengths if _fits(inputs, {'job.seq_len': length}))}"
-    for key, value in (("job.optimizer", "adamw-8bit"), ("job.adapter", "lora"), ("job.adapter", "qlora")):
+    savers = [("job.liger", "true")] * job.objective.fine_tunes
+    for key, value in (*savers, ("job.optimizer", "adamw-8bit"), ("job.adapter", "lora"), ("job.adapter", "qlora")):
         if _fits(inputs, {key: value}):
             yield f"--set {key}={value}"
             break

@@ -9,6 +9,7 @@ from functools import partial
 from planner.cost.step import Step
 from planner.plan.describe import layout_text, why_slower
 from planner.plan.document import Alternative, Plan, Prediction, Search
+from planner.plan.lossy import lossy_name
 from planner.search.branch_and_bound import THOROUGH, Outcome, mesh_of
 from planner.search.finalists import finalists_of
 from planner.search.trainers import Found, TrainerSearch
@@ -21,6 +22,7 @@ from planner.workflows.planning.estimate import priced
 from planner.workflows.planning.narrower import narrower_advice
 from planner.workflows.planning.network_hints import unused_notes
 from planner.workflows.planning.nothing_fits import failure
+from planner.workflows.planning.plain import plain_search
 from planner.workflows.planning.searches import search_for
 from planner.workflows.planning.to_plan import plan_of, prediction_of
 
@@ -49,6 +51,10 @@ def chosen_plan(
     inputs: Inputs, search: TrainerSearch, entries: list[Found], top: int = TOP, report: Report = _quiet
 ) -> tuple[Plan, Step]:
     """The best of a finished search's finalists. All that `recommend` adds to it is advice."""
+    is_lossy = lossy_name(entries[0].step.layout)
+    if inputs.job.objective.fine_tunes and not is_lossy and (plain := plain_search(inputs, search, entries[0].step)):
+        plan, step = _written_up(inputs, *plain, top, report)
+        return _beside_the_fastest(plan, entries[0]), step
     plan, step = _written_up(inputs, search, entries, top, report)
     if not plan.lossy:
         return plan, step
@@ -63,6 +69,19 @@ def chosen_plan(
     against = {"lossless_step_time_s": rival_step.time_s, "break_even_step_ratio": rival_step.time_s / step.time_s}
     marked = plan.lossy.model_copy(update=against | {"against": "the best lossless plan"})
     return plan.model_copy(update={"lossy": marked}), step
+
+
+def _beside_the_fastest(plan: Plan, fastest: Found) -> Plan:
+    """A plain plan, which says what it passed over."""
+    if (gain := plan.prediction.step_time_s / fastest.step.time_s - 1) < LEAST_GAP:
+        return plan
+    note = (
+        f"This is the plain layout. {fastest.target.name}, {layout_text(fastest.step.layout, brief=True)} is predicted "
+        f"to be {gain:.1%} faster, which is within the error of the comparison."
+    )
+    assert plan.search
+    search = plan.search.model_copy(update={"gap": max(plan.search.gap, gain / (1 + gain))})
+    return plan.model_copy(update={"notes": [*plan.notes, note], "search": search})
 
 
 def _written_up(

@@ -27,7 +27,7 @@ class Replanner:
             return error
 
     def search(self, inputs: Inputs, *, wide: bool = False) -> TrainerSearch:
-        fresh = search_for(inputs).searchers
+        fresh = search_for(inputs, wide=wide).searchers
         return TrainerSearch(
             (Searcher(self._shared(inputs, each.pricing), each.target, wide=wide) for each in fresh),
             inputs.job.memory_margin,

@@ -17,6 +17,7 @@ from planner.cost.step import Step
 from planner.model.record import record_of
 from planner.plan.document import Collective, PlacedLayer, Plan, Prediction, Stage
 from planner.plan.split import chunk_ranges
+from planner.targets.frontends.registry import FRONTENDS
 from planner.targets.registry import target_named
 from planner.targets.target import Target
 from planner.workflows.inputs.profile import traced_note
@@ -28,7 +29,10 @@ TRAFFIC = ("tensor", "context", "expert", "pipeline", "weights", "gradients", "e
 
 
 def pricing_for(inputs: Inputs, target: Target) -> Pricing:
-    return Pricing(inputs.model, inputs.cluster, inputs.job, software_named(target.software_for(inputs.job)))
+    job = inputs.job
+    if job.target in FRONTENDS:  # their configs have no key for it
+        job = job.model_copy(update={"bucket_views": False})
+    return Pricing(inputs.model, inputs.cluster, job, software_named(target.software_for(inputs.job)))
 
 
 def plan_of(inputs: Inputs, trainer: str, step: Step) -> Plan:
@@ -134,6 +138,8 @@ def _notes(step: Step) -> Iterator[str]:
         yield traced
     if idle := step.pricing.model.idle_parameters:
         yield f"{idle:,} parameters never ran in the trace, as a tower's without its inputs. They are given no time."
+    if job.has_quantised_base and step.pricing.model.experts:
+        yield "bitsandbytes leaves the routed experts in 16 bits, so quantising saves little."
     if step.layout.ep > 1:
         yield f"The busiest expert rank is taken to get {job.router_imbalance:g}× the mean load (job.router_imbalance)."
     if step.host_fill > 1:

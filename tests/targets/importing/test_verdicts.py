@@ -43,10 +43,11 @@ def table(**values):
         ("a.log", table(deepspeed=True), "Megatron-DeepSpeed"),
         ("a.sh", RUN.replace("_gpt", "_mamba"), "pretrain_mamba.py"),
         ("a.sh", RUN.replace("pretrain_gpt", "run_text_generation_server"), "not for a trainer"),
-        ("a.sh", "python tune.py --per_device_train_batch_size 2 --deepspeed ds.json", "Hugging Face Trainer"),
-        ("a.yaml", "model_name_or_path: a/b\nfinetuning_type: lora", "LLaMA-Factory"),
-        ("a.yaml", "base_model: a/b\ntrain_batch_size: 8", "Axolotl"),
-        ("a.json", '{"peft_type": "LORA", "r": 8}', "PEFT"),
+        ("a.sh", "python tune.py --per_device_train_batch_size 2 --deepspeed ds.json", "ds.json, which is missing"),
+        ("a.sh", "trl grpo --model_name_or_path gpt2", "is for grpo"),
+        ("a.yaml", "model_name_or_path: gpt2\nfinetuning_type: lora\nstage: ppo", "is for ppo"),
+        ("a.yaml", "base_model: gpt2\nrl: kto", "is for kto"),
+        ("a.yaml", "base_model: model.py:make", "names 'model.py:make' as its model"),
         ("a.sh", f"if [ $1 = moe ]; then M='--num-experts 8'; fi\n{RUN} $M", "$1 decides on --num-experts"),
         ("a.sh", "srun python pretrain_gpt.py $ALL", "they are in $ALL"),
         ("a.sh", f"{RUN}\n  --sequence-parallel", "is cut off from its command"),
@@ -154,12 +155,6 @@ def test_a_config_for_trainer_needs_what_it_leaves_out(estimate):
     job = ("--global-batch", "64", "--precision", "bf16", "--seq-len", "1k", "--fix", "micro_batch=1,recompute=full")
     changes = estimate(config, "gpt2", *job, "--json", name="a.json").json["imported"]["changes"]
     assert changes and all(change["setting"].startswith("zero_optimization.") for change in changes)
-
-
-def test_a_peft_config_beside_is_not_read_in_part(estimate):
-    Path("peft_config.json").write_text('{"r": 8, "modules_to_save": ["lm_head"]}')
-    plan = estimate('{"zero_optimization": {"stage": 2}}', "gpt2", "--json", name="a.json").json
-    assert "modules_to_save" in plan["imported"]["unused"] and plan["prediction"]["fits"] is None
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,7 @@ class Matmul(OperatorKind):
             _Kernels(adapters.forward_s, adapters.backward_s, 0, adapters.forward_launches, adapters.backward_launches)
         )
         stored = context.job.frozen_format if context.training != "trained" else None
-        if stored and stored.is_quantised and context.in_block:
+        if stored and stored.is_quantised and context.in_block and not op.experts:
             kernels.append(_unpacking(product, context, stored))
         if quantisation:
             kernels.append(_quantising(op, product, context, quantisation))

@@ -1,0 +1,1 @@
+"""TRL's `sft` and `dpo` scripts."""

@@ -1,0 +1,1 @@
+"""Jobs of Hugging Face Trainer, and the parts of them that the front ends share."""
