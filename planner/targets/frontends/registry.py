@@ -5,6 +5,7 @@ from __future__ import annotations
 from planner.cluster.spec import Cluster
 from planner.model.graph import Model
 from planner.plan.job import Job
+from planner.plan.layout import TWO_LEVEL
 from planner.targets.frontends.axolotl.rules import AXOLOTL
 from planner.targets.frontends.llamafactory.rules import LLAMAFACTORY
 from planner.targets.frontends.trl.rules import TRL
@@ -40,10 +41,19 @@ def _can_say_the_mesh(case: Case) -> str | None:
     return None
 
 
-@reads("compression")
+@reads("compression", "all_reduce")
 def _has_no_hooks(case: Case) -> str | None:
-    if case.job.target in FRONTENDS and case.layout.compression != "none":
-        return f"{FRONTENDS[case.job.target].title} is exported without compression. Use compression=none."
+    layout = case.layout
+    if case.job.target in FRONTENDS and (layout.compression != "none" or layout.all_reduce == TWO_LEVEL):
+        title = FRONTENDS[case.job.target].title
+        return f"{title}'s config gives DDP no hook. Use compression=none, and another all_reduce than {TWO_LEVEL}."
+    return None
+
+
+@reads("recompute")
+def _recomputes_all_or_none(case: Case) -> str | None:
+    if case.job.target in FRONTENDS and case.layout.recompute == "mixed":
+        return f"{FRONTENDS[case.job.target].title} recomputes all blocks or none. Use recompute=full."
     return None
 
 
@@ -64,4 +74,4 @@ def _can_say_the_shards(case: Case) -> str | None:
     return None
 
 
-RULES = (_can_say_the_mesh, _has_no_hooks, _has_the_loss, _can_say_the_shards)
+RULES = (_can_say_the_mesh, _has_no_hooks, _recomputes_all_or_none, _has_the_loss, _can_say_the_shards)

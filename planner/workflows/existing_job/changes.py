@@ -73,7 +73,7 @@ def _spelt(inputs: Inputs, reading: Reading, plan: Plan) -> dict[str, Any]:
     assert reading.restate
     case = Case(inputs.model, plan.cluster, plan.job, plan.layout)
     own_tables = set() if reading.are_flags else {name.partition(".")[0] for name in reading.written if "." in name}
-    config = {}
+    config: dict[str, Any] = {}
     for key, value in reading.restate(case, plan.trainer).items():  # a table that the file lacks is added whole
         config |= flattened({key: value}, lists=True) if key in own_tables else {key: value}
     if plan.trainer == "deepspeed":  # a size that its file leaves to "auto" follows Trainer's

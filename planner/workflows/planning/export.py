@@ -13,6 +13,7 @@ from planner.plan.document import Plan, Prediction
 from planner.plan.job import LIGER_KERNELS
 from planner.plan.layout import Assignment
 from planner.plan.rules import meaning_objections, shape_objections
+from planner.plan.split import implied_assignment
 from planner.plan.store import assignment_of, load_plan, plan_json, source_files, stage_objections
 from planner.targets.frontends.frontend import Frontend
 from planner.targets.frontends.registry import FRONTENDS
@@ -67,6 +68,8 @@ def exported(
         if to != NCCL and plan.job.target in FRONTENDS:
             inputs = replace(inputs, job=inputs.job.model_copy(update={"target": to}))
     assignment = _with_own_buckets(target, plan, _with_own_loss(target, inputs, plan))
+    if to in FRONTENDS and plan.layout.recompute == "mixed" and not {"recompute", "recompute_layers"} & {*plan.job.fix}:
+        assignment = implied_assignment(inputs.model, replace(assignment.layout, recompute="full", recompute_layers=0))
     case = Case(inputs.model, inputs.cluster, inputs.job, assignment.layout)
     if reasons := list(dict.fromkeys(_objections(target, case, assignment, plan))):
         raise _refusal(target, inputs, path, reasons, hosts)
@@ -226,6 +229,8 @@ def _shortfall(prediction: Prediction) -> str:
 def _repricing_notes(plan: Plan, name: str, assignment: Assignment, prediction: Prediction) -> Iterator[str]:
     if (loss := assignment.layout.loss) != plan.layout.loss:
         yield f"{name} has no {plan.layout.loss} loss for this job, so its {loss} one is used and priced."
+    if assignment.layout.recompute != plan.layout.recompute:
+        yield f"{name} recomputes all blocks or none, so all are recomputed."
     saved = plan.prediction
     moves = ((prediction.step_time_s, saved.step_time_s), (prediction.peak_memory_gib, saved.peak_memory_gib))
     if (name in TARGETS and name != plan.trainer) or any(abs(new - old) > NOTICEABLE * old for new, old in moves):

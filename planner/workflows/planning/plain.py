@@ -36,7 +36,7 @@ def plain_search(inputs: Inputs, search: TrainerSearch, best: Step) -> tuple[Tra
 
 def _plain_keys(inputs: Inputs) -> Iterator[dict[str, Choice | list[Choice]]]:
     """Whole copies first, and then shards over all ranks."""
-    keys = {key: getattr(Layout, key) for key in _AT_DEFAULTS}
+    keys = {key: getattr(Layout, key) for key in _AT_DEFAULTS} | {"recompute": ["none", "full"]}
     yield keys | {"zero": 0}
     if inputs.cluster.devices > 1:
         yield keys | {"zero": [1, 2, 3], "shard_size": inputs.cluster.devices}

@@ -18,7 +18,6 @@ from planner.targets.launch.build import ENVIRONMENT_FILE, LAUNCH_FILE
 from planner.targets.launch.scripts import MARK
 
 _EXPORTED_LENGTH = re.compile(r"^# micro_batch=\d+ global_batch=\d+ seq_len=(\d{1,9})$", re.MULTILINE)
-_EXPORTED_TP = re.compile(r"^# dp=1 tp=([2-9]|[1-9]\d{1,4}) .* zero=([0-3])$", re.MULTILINE)
 _IN_THE_SCRIPT = ("tp", "pp", "cp", "ep", "compression", "all_reduce", "all_gather", "reduce_scatter", "in_network")
 PEFT_FILES = (PEFT_FILE, "adapter_config.json")
 
@@ -64,8 +63,6 @@ def read_export(folder: Path, reading: Reading) -> None:
     launch = read_text(path) if (path := folder / LAUNCH_FILE).is_file() else ""
     if length := _EXPORTED_LENGTH.search(launch):
         reading.job.setdefault("seq_len", int(length[1]))
-    if reading.trainer == "accelerate" and "tp" not in reading.layout and (split := _EXPORTED_TP.search(launch)):
-        reading.layout |= {"tp": int(split[1]), "zero": int(split[2])}  # with one replica, only planned.py has it
 
 
 def _read_training_arguments(path: Path, reading: Reading) -> None:

@@ -111,6 +111,7 @@ def _read_settings(
         trl.read_trl(document, path, reading, program, flags=flags)
     reading.are_flags = flags
     reading.spell = None
+    reading.confined.setdefault("recompute", ["none", "full"])
     unresolved = [doubt for doubt in reading.doubts if "resolve" in doubt.why and "auto" not in doubt.why]
     settle(reading)
     reading.doubts += [doubt for doubt in unresolved if doubt not in reading.doubts]
