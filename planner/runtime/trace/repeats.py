@@ -41,7 +41,7 @@ def kind_of_call(args: Any, kwargs: Any) -> Hashable:
 def _argument(leaf: Any) -> Hashable:
     if isinstance(leaf, Tensor):
         return leaf.shape, leaf.dtype, leaf.requires_grad or (leaf.dim() == 4 and id(leaf))
-    return type(leaf) if type(leaf) is int else _plain(leaf)  # a whole number is the block's place
+    return "int" if type(leaf) is int else _plain(leaf)  # a whole number is the block's place
 
 
 def _stacks(module: nn.Module) -> Iterator[nn.ModuleList]:
@@ -56,17 +56,18 @@ def _plain(value: Any) -> Hashable:
     """A fraction, such as a scale that grows with depth, changes no shape unless it is zero."""
     if isinstance(value, float):
         return value == 0
-    return repr(value) if isinstance(value, int | str | list | tuple | None) else type(value)
+    return repr(value) if isinstance(value, int | str | list | tuple | None) else id(type(value))
 
 
 def _settings(block: nn.Module) -> Hashable:
     return tuple(
         (
             path,
-            type(module),
+            id(type(module)),
             tuple((name, each.shape) for name, each in module.named_parameters(recurse=False)),
             tuple(
-                (name, type(value) if name.endswith(_PLACES) else _plain(value)) for name, value in vars(module).items()
+                (name, type(value).__name__ if name.endswith(_PLACES) else _plain(value))
+                for name, value in vars(module).items()
             ),
         )
         for path, module in block.named_modules()
