@@ -148,7 +148,10 @@ def test_an_edited_plan_is_checked_again(cli, save, change, named):
 
 @pytest.mark.parametrize(
     ("model", "to", "named", "suits"),
-    [("llama-3.2-1b", "accelerate", "pipeline", "accelerate"), ("gpt2", "torchtitan", "no gpt2", "megatron")],
+    [
+        ("llama-3.2-1b", "accelerate", "pipeline", "accelerate"),
+        ("gpt2", "torchtitan", "no layers for gpt2", "megatron"),
+    ],
 )
 def test_the_command_in_a_refusal_works(cli, save, model, to, named, suits):
     save("megatron", "pp=2,zero=1", model=model)

@@ -78,7 +78,7 @@ def test_experts_need_more_ranks_than_there_are(cli, save):
         ("llama-3.2-1b", "torchtitan", "pp=2", (), "tied embeddings"),
         ("llama-3.1-8b", "torchtitan", "zero=1", (), "zero=1"),
         ("llama-3.1-8b", "torchtitan", "pp=2,cp=2,split=32/0", (), "without blocks"),
-        ("gpt2", "torchtitan", "zero=3", (), "no gpt2"),
+        ("gpt2", "torchtitan", "zero=3", (), "no layers for gpt2"),
         ("llama-3.1-8b", "accelerate", "pp=2", (), "pp=1"),
         ("mixtral-8x7b", "accelerate", "ep=2", (), "expert parallelism"),
     ],
