@@ -23,6 +23,7 @@ if HAS_PARSER:
 RENAMED = {"num_experts": "num_moe_experts", "encoder_num_layers": "num_layers", "norm_epsilon": "layernorm_epsilon"}
 # These ask for Transformer Engine, or are converted by the parser.
 LEFT_OUT = {"moe_permute_fusion", "attention_backend", "moe_layer_freq", "window_size", "window_attn_skip_freq"}
+LEFT_OUT |= {"no_rope_freq"}
 
 
 def literal(word):

@@ -48,7 +48,10 @@ FAMILIES = {
     "smollm3": BASE | {"model_type": "smollm3", "no_rope_layers": [0, 1], "pad_token_id": 0},
     "nemotron": BASE | {"model_type": "nemotron", "norm_eps": 1e-3},
     "ministral3": BASE | {"head_dim": 16} | {"model_type": "ministral3", "rope_parameters": MISTRAL_YARN},
-    "mistral4": LATENT | {"model_type": "mistral4", "rope_scaling": MISTRAL_YARN | {"partial_rotary_factor": 1 / 3}},
+    "mistral4": LATENT | {
+        "model_type": "mistral4", "n_group": 1, "topk_group": 1,
+        "rope_scaling": MISTRAL_YARN | {"partial_rotary_factor": 1 / 3},
+    },
     "llama4-maverick": LLAMA4 | {"use_qk_norm": False},
     "llama4-scout": LLAMA4,
     "qwen3-next": DELTA_NET | EXPERTS | {"model_type": "qwen3_next", "shared_expert_intermediate_size": 48},

@@ -194,6 +194,8 @@ def model_differences(model: Model, shape: Architecture, seq_len: int, release: 
     if shape.experts:
         routing = routing_of(model)
         yield from group_differences(routing, shape.experts.top_k // routing.top_groups)
+        if routing.top_groups < routing.groups and routing.normalised and routing.score == "softmax":
+            yield "The router scores a group by its experts' logits, and not by their probabilities."
         if shape.experts.top_k == 1 and routing.normalised and routing.score == "softmax":
             yield "The one chosen expert is weighted by its probability, and not by 1."
     yield from mixer_differences(shape)
