@@ -17,6 +17,7 @@ from stepping import in_processes
 from titan_running import check_logits, take_steps
 
 SCHEDULES = {"gpipe": "GPipe", "1f1b": "1F1B", "interleaved": "Interleaved1F1B", "zero-bubble": "InterleavedZeroBubble"}
+V_SHAPED = {"zero-bubble-v": "ZBVZeroBubble", "dualpipe-v": "DualPipeV"}
 
 
 def check_meshes(case, meshes, rank):
@@ -39,9 +40,12 @@ def check_model(case, config, meshes, rank):
     schedule, parts = parallel
     stage = planned_groups(layout, rank)["pp"].index(rank)
     starts = [sum(case.blocks[:chunk]) for chunk in range(len(case.blocks) + 1)]
-    planned = [list(range(starts[chunk], starts[chunk + 1])) for chunk in range(stage, len(case.blocks), layout.pp)]
+    chunks = (
+        (stage, 2 * layout.pp - 1 - stage) if layout.schedule in V_SHAPED else range(stage, len(case.blocks), layout.pp)
+    )
+    planned = [list(range(starts[chunk], starts[chunk + 1])) for chunk in chunks]
     same([list(map(int, part.layers)) for part in parts], planned, "this rank's blocks")
-    same(type(schedule).__name__, f"Schedule{SCHEDULES[layout.schedule]}", "the schedule")
+    same(type(schedule).__name__, f"Schedule{(SCHEDULES | V_SHAPED)[layout.schedule]}", "the schedule")
     same(schedule._n_microbatches * layout.micro_batch * layout.dp, case.job.global_batch, "the global batch")
 
 

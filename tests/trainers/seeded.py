@@ -116,7 +116,7 @@ def draw_layout(rng, target, model):
     idle += ["schedule", "rank_order"] * (pp == 1) + ["overlap_experts", "dispatcher"] * (ep == 1)
     idle += ["delay_weight_grads"] * (ep == 1 or not keys.get("overlap_experts"))
     keys = {key: value for key, value in keys.items() if key not in idle + ["in_network"] * (dp * tp * cp <= 8)}
-    if keys.get("schedule") in ("interleaved", "zero-bubble"):
+    if keys.get("schedule") in ("interleaved", "zero-bubble", "zero-bubble-v", "dualpipe-v"):
         keys["virtual_stages"] = 2
     if target.per_layer != "none" and keys.get("recompute") == "full" and rng.random() < 0.5:
         keys |= {"recompute": "mixed", "recompute_layers": 1}
