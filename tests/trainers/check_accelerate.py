@@ -3,7 +3,6 @@
 On a CPU, Accelerate runs DDP in place of FSDP2, so only plans without FSDP2 take steps.
 """
 
-import importlib
 import json
 import os
 import shlex
@@ -70,7 +69,8 @@ def check(case):
     batch = arguments.per_device_train_batch_size * arguments.gradient_accumulation_steps * case.layout.dp
     same(batch, case.job.global_batch, "the global batch")
     recomputes = [arguments.gradient_checkpointing, os.environ.get("FSDP_ACTIVATION_CHECKPOINTING") == "true"]
-    recomputes.append(hasattr(importlib.import_module("planned"), "RECOMPUTED"))
+    code = compile((case.folder / "planned.py").read_text(), "planned.py", "exec")
+    recomputes.append("RECOMPUTED" in code.co_names)
     same(sum(recomputes), case.layout.recompute != "none", "switches for recomputation")
     if case.job.adapter != "none":
         lora = peft.get_peft_config(json.loads((case.folder / "peft_config.json").read_text()))

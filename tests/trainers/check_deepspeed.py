@@ -54,10 +54,11 @@ def check(case):
     same(zero.zero_hpz_partition_size > 1, layout.local_weights, "hpZ")
     same((zero.zero_quantized_weights, zero.zero_quantized_gradients), (layout.compression == "zero++",) * 2, "ZeRO++")
     same(config.expert_parallel_config.autoep_size, layout.ep, "ep")
-    planned = importlib.import_module("planned")
+    compile((case.folder / "planned.py").read_text(), "planned.py", "exec")
     if layout.pp == 1:
         same(max(config.tensor_parallel_config.autotp_size, 1), layout.tp, "tp")
         return
+    planned = importlib.import_module("planned")
     for name, axis in {"tp": "model", "dp": "data", "pp": "pipe"}.items():
         for ranks in planned.topology().get_axis_comm_lists(axis):
             same(ranks, planned_groups(layout, ranks[0])[name], name)
