@@ -48,7 +48,7 @@ def check(case):
     same(zero.stage, layout.zero, "the ZeRO stage")
     same(
         (bool(zero.offload_optimizer), bool(zero.offload_param)),
-        (layout.offload != "none", layout.offload == "parameters"),
+        (layout.offload in ("optimizer", "parameters"), layout.offload == "parameters"),
         "offload",
     )
     same(zero.zero_hpz_partition_size > 1, layout.local_weights, "hpZ")

@@ -46,10 +46,12 @@ BLOCK = {
 def parse(case, words=None):
     """The validated arguments and the model's config. Two fusions need Transformer Engine itself."""
     words = [word for word in words or case.arguments if word != "--moe-permute-fusion"] + ["--no-rope-fusion"]
+    required = re.search(r"transformer-engine>=([\d.]+)", (case.folder / "launch.sh").read_text())[1]
+    engine = max(Version(required), Version("2.18"))  # the last with the unstable loss, unless the export needs a later
     with ExitStack() as stubs:
         stubs.enter_context(mock.patch.object(sys, "argv", words))
         stubs.enter_context(mock.patch.dict(os.environ, WORLD_SIZE=str(case.devices)))
-        stubs.enter_context(mock.patch.object(utils, "get_te_version", return_value=Version("2.18")))
+        stubs.enter_context(mock.patch.object(utils, "get_te_version", return_value=engine))
         generation = GENERATIONS[case.architecture]
         stubs.enter_context(mock.patch.object(parser, "get_device_arch_version", return_value=generation))
         stubs.enter_context(mock.patch.object(torch.cuda, "get_device_capability", return_value=(generation, 0)))

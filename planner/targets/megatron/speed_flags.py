@@ -105,7 +105,7 @@ def graph_flags(case: Case, shape: Architecture) -> Iterator[Flag]:
 
 def _graphed(case: Case, shape: Architecture) -> list[str]:
     """All parts of a block that have fixed shapes."""
-    has_dense_mlp = any(RECOMPUTABLE["mlp"].is_in(body.ops) for body in case.model.bodies)
+    has_dense_mlp = any(RECOMPUTABLE["mlp"].is_in(body.ops) for body in case.model.bodies if not body.media)
     routes = bool(case.model.experts) and "experts" not in module_names(case.layout.recompute_modules)
     parts = {
         "attn": True,
