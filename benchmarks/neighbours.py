@@ -39,7 +39,7 @@ def seeded_plan(seed):
     return recommend_plan(gather_inputs(model, rng.choice(["dgx-h100", "dgx-a100", "aws-p5", "dgx-b200"]), keys))
 
 
-def neighbours(model, target, assignment, algorithms):
+def neighbours(model, job, target, assignment, algorithms):
     layout = assignment.layout
 
     def changed(**keys):
@@ -52,7 +52,7 @@ def neighbours(model, target, assignment, algorithms):
         blocks = [count - (chunk == giver) + (chunk == taker) for chunk, count in enumerate(assignment.blocks)]
         yield f"a block from {giver} to {taker}", changed(split=split_text(blocks, layout))
 
-    values = {key: target.values(key) for key in target.offers if key not in ("compression", "sync")}
+    values = {key: target.searched(key, job) for key in target.offers if key not in ("compression", "sync")}
     values |= algorithms
     values |= dict.fromkeys(("micro_batch", "recompute_layers", "offload_layers"), range(65))
     values["shard_size"] = [size for size in range(1, layout.replicas + 1) if layout.replicas % size == 0]
@@ -80,7 +80,7 @@ def best_gain(plan):
     calls = [call for stage in own.stages for call in own.calls(stage)]
     algorithms = {op: algorithms_worth_trying(Space(own.pricing, target, {}), op, calls) for op in FORCED_OPS}
     gains = []
-    for name, assignment in neighbours(inputs.model, target, assignment_of(plan), algorithms):
+    for name, assignment in neighbours(inputs.model, inputs.job, target, assignment_of(plan), algorithms):
         try:
             step = priced(inputs, target, assignment)
         except PlannerError:

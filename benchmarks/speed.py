@@ -1,14 +1,18 @@
 """The whole process's time and memory for `planner recommend`, as the median of several runs.
 
-python benchmarks/speed.py [RUNS]
+python benchmarks/speed.py [--runs N] [--against FOLDER] [--only TEXT]
+
+FOLDER is a checkout of another release, which is run in turn with this one.
 """
 
 from __future__ import annotations
 
+import argparse
 import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 from statistics import median
 
 THREE_TIERS = "--set nodes_per_leaf=16 --set oversubscription=2 --set nodes_per_pod=64 --set pod_oversubscription=2"
@@ -29,13 +33,16 @@ CASES = {
     "DeepSeek-V3 on 2,048, three tiers": job("deepseek-v3", 256, 4096, 8192, THREE_TIERS),
     "70B on 10,240": job("llama-3.1-70b", 1280, 8192, 20480),
     "70B with 800 layers on 1,024": job("llama-3.1-70b", 128, 8192, 2048, "--set model.num_hidden_layers=800"),
+    "DeepSeek-V3 on 256 GB200": "recommend deepseek-v3 --cluster gb200-nvl72 --nodes 64 --seq-len 4096",
+    "GPT-2 with 10,000 layers on pytorch": job("gpt2", 64, 1024, 512, "--set model.n_layer=10000 --target pytorch"),
 }
 
 
-def measured(arguments: str) -> tuple[float, float, float]:
+def measured(arguments: str, checkout: Path) -> tuple[float, float, float]:
     """Wall seconds, CPU seconds and peak MB."""
     start = time.perf_counter()
-    process = subprocess.Popen(["planner", *arguments.split()], stdout=subprocess.DEVNULL)
+    command = [sys.executable, "-m", "planner", *arguments.split()]
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, cwd=checkout)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"planner {arguments} failed")
@@ -43,11 +50,20 @@ def measured(arguments: str) -> tuple[float, float, float]:
 
 
 def main() -> None:
-    runs = int(sys.argv[1]) if len(sys.argv) > 1 else 5
-    print("| case | wall, s | CPU, s | peak, MB |\n|---|---|---|---|")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--against", type=Path)
+    parser.add_argument("--only", default="")
+    options = parser.parse_args()
+    checkouts = [Path(__file__).parents[1], *filter(None, [options.against])]
+    print("| case |" + " wall, s | CPU, s | peak, MB |" * len(checkouts))
+    print("|---" * (1 + 3 * len(checkouts)) + "|")
     for name, arguments in CASES.items():
-        wall_s, cpu_s, peak_mb = map(median, zip(*(measured(arguments) for _ in range(runs)), strict=True))
-        print(f"| {name} | {wall_s:.2f} | {cpu_s:.2f} | {peak_mb:.0f} |", flush=True)
+        if options.only in name:
+            turns = [[measured(arguments, checkout) for checkout in checkouts] for _ in range(options.runs)]
+            medians = (map(median, zip(*runs, strict=True)) for runs in zip(*turns, strict=True))
+            cells = (f" {wall_s:.2f} | {cpu_s:.2f} | {peak_mb:.0f} |" for wall_s, cpu_s, peak_mb in medians)
+            print(f"| {name} |" + "".join(cells), flush=True)
 
 
 if __name__ == "__main__":

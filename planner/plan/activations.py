@@ -12,7 +12,7 @@ Recompute = Literal["none", "selective", "full"]
 
 
 @dataclass(frozen=True)
-class Module:
+class BlockModule:
     """A part of a block, known by the names of its operators."""
 
     ops: tuple[str, ...] = ()
@@ -27,25 +27,25 @@ class Module:
         return any(map(self.owns, ops))
 
 
-_ATTENTION = Module(("attention", "cross_attention"))
+_ATTENTION = BlockModule(("attention", "cross_attention"))
 _EXPERT_ACTIVATION = ("expert_glu", "expert_activation")
 RECOMPUTABLE = {
     "attention": _ATTENTION,
-    "latent": Module(("q_up", "kv_up"), frees="output"),
-    "norms": Module(("attention_norm", "mlp_norm"), frees="output"),
-    "mlp": Module(("gate_up", "up", "glu", "activation", "activation_dropout", "down")),
-    "expert_activation": Module(_EXPERT_ACTIVATION, frees="output"),
-    "shared_experts": Module(prefixes=("shared_",)),
-    "experts": Module(("router", "dispatch", "combine", "latent_down", "latent_up"), ("expert_", "shared_")),
+    "latent": BlockModule(("q_up", "kv_up"), frees="output"),
+    "norms": BlockModule(("attention_norm", "mlp_norm"), frees="output"),
+    "mlp": BlockModule(("gate_up", "up", "glu", "activation", "activation_dropout", "down")),
+    "expert_activation": BlockModule(_EXPERT_ACTIVATION, frees="output"),
+    "shared_experts": BlockModule(prefixes=("shared_",)),
+    "experts": BlockModule(("router", "dispatch", "combine", "latent_down", "latent_up"), ("expert_", "shared_")),
 }
 # Offloading a module moves what its operators saved to the host.
 OFFLOADABLE = {
     "norms": RECOMPUTABLE["norms"],
-    "qkv": Module(("qkv",)),
+    "qkv": BlockModule(("qkv",)),
     "attention": _ATTENTION,
-    "projection": Module(("attention_out",)),
-    "expert_input": Module(("expert_gate_up", "expert_up")),
-    "expert_activation": Module(_EXPERT_ACTIVATION),
+    "projection": BlockModule(("attention_out",)),
+    "expert_input": BlockModule(("expert_gate_up", "expert_up")),
+    "expert_activation": BlockModule(_EXPERT_ACTIVATION),
 }
 MODULE_KEYS = {"recompute_modules": RECOMPUTABLE, "offload_modules": OFFLOADABLE}  # of a layout
 
@@ -55,7 +55,7 @@ def module_names(text: str) -> frozenset[str]:
     return frozenset(filter(None, text.split("+")))
 
 
-def modules_text(names: Iterable[str], known: Mapping[str, Module]) -> str:
+def modules_text(names: Iterable[str], known: Mapping[str, BlockModule]) -> str:
     """The modules as a layout spells them: in the table's order, with any unknown one last."""
     chosen = set(names)
     return "+".join([*(name for name in known if name in chosen), *sorted(chosen - known.keys())])

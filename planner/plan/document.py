@@ -111,6 +111,7 @@ class Advice(Record):
 
     text: str
     settings: dict[str, int | str] = Field(description="as for --set")
+    changes_arithmetic: bool = Field(False, description="whether it is a narrower type, and not another size")
     samples_per_s: float
 
 

@@ -17,7 +17,7 @@ from planner.cost.pricing import Pricing
 from planner.cost.step import Step, price
 from planner.plan.layout import DEFAULT_RANK_ORDER, Assignment
 from planner.search.bounds.shared import SharedWork
-from planner.search.bounds.tree import Node, Tree
+from planner.search.bounds.tree import Tree, TreeNode
 from planner.search.partition.ilp import Solution
 from planner.search.partition.problem import Candidate
 from planner.search.space.layouts import Keys, Space
@@ -117,10 +117,10 @@ class Searcher:
         """The best layouts for the goal. `visit` sees every layout that is priced."""
         return _Search(self, goal, visit).run()
 
-    def _roots(self, margin: float, uniform: bool) -> list[Node]:
+    def _roots(self, margin: float, uniform: bool) -> list[TreeNode]:
         return list(Tree(self.shared, margin, uniform=uniform).roots())
 
-    def _below(self, node: Node) -> list[Node]:
+    def _below(self, node: TreeNode) -> list[TreeNode]:
         assert node.children
         return list(node.children())
 
@@ -238,13 +238,13 @@ class _Search:
             priority *= 1 - self.effort.gap - LEAF_PRIORITY * min(1, self.candidates / max(1, self.effort.candidates))
         heappush(self.heap, _Waiting(priority, next(self.order), bound_s, partial, action, kind))
 
-    def _push_nodes(self, nodes: Iterable[Node], least_s: float) -> None:
+    def _push_nodes(self, nodes: Iterable[TreeNode], least_s: float) -> None:
         for node in nodes:
             self.bounded += 1
             if (bound_s := max(least_s, node.bound_s)) < inf:
                 self._push(bound_s, node.partial, functools.partial(self._open, node, bound_s), Kind.NODE)
 
-    def _open(self, node: Node, bound_s: float) -> None:
+    def _open(self, node: TreeNode, bound_s: float) -> None:
         if node.children:
             self._push_nodes(self.searcher.below(node), bound_s)
             return

@@ -91,6 +91,7 @@ class Target:
     rules: tuple[Rule, ...]  # the most basic first
     hooks_ddp: bool = False  # whether its export can give DDP the two-level hook
     accepts: Mapping[str, tuple[Choice, ...]] = field(default_factory=dict)  # legal too, but not searched
+    prefers: Callable[[Job], Mapping[str, tuple[Choice, ...]]] = lambda job: {}  # accepted, and searched for this job
     takes: tuple[str, ...] = ()  # of OPEN_KEYS, those that it has a setting for
     narrows: tuple[str, ...] = ()  # of TYPE_KEYS, the same
     builds_towers: bool = True  # false if it builds only the decoder of a multimodal model
@@ -107,6 +108,10 @@ class Target:
 
     def has_release(self, typed: str) -> bool:
         return any(each.is_called(typed) for each in self.releases)
+
+    def searched(self, key: str, job: Job) -> tuple[Choice, ...]:
+        """The values of a named or on-off key that the search tries for this job."""
+        return self.prefers(job).get(key) or self.offers.get(key, (getattr(Layout, key),))
 
     def values(self, key: str) -> tuple[Choice, ...]:
         """Every value of a named or on-off key that the trainer can run."""

@@ -16,7 +16,7 @@ def test_a_plan_on_racks_takes_whole_segments_and_launches_its_levers(cli, tmp_p
     job = ("--precision", "mxfp8", "--seq-len", "4096", "--set", "router_imbalance=1", "--fix", "ep=64,tp=1,pp=1")
     layout = cli("recommend", "qwen3-30b-a3b", *RACKS, *job, "-o", "plan.json", "--json").json["layout"]
     assert (layout["segment"], layout["dispatcher"], layout["fused_experts"]) == (16, "hybridep", True)
-    cli("export", "plan.json", "-o", "out")
+    cli("export", "plan.json", "-o", "out", "--slurm")
     assert "#SBATCH --segment=16" in Path("out/slurm.sh").read_text()
     again = cli("estimate", "--from", "out/launch.sh", "qwen3-30b-a3b", *RACKS[:4], "--fix", "segment=16", "--json")
     assert again.json["layout"] == layout
@@ -59,7 +59,7 @@ def test_a_recorded_runs_settings_override_its_keys(cli, tmp_path):
     said = row | {"job": row["job"] | {"precision": "mxfp8"}, "layout": row["layout"] | {"micro_batch": 2}}
     rows = (row | {"settings": settings}, said, row, row | {"settings": {"new_trick": True}})
     (path := tmp_path / "runs.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    read, spelt, plain, doubted = map(json.loads, cli("estimate", "--runs", path).out.splitlines())
+    read, spelt, plain, doubted = cli("estimate", "--runs", path, "--json").json
     assert read["step_time_s"] == spelt["step_time_s"] < plain["step_time_s"]
     assert any("new_trick" in caveat for caveat in doubted["caveats"])
 

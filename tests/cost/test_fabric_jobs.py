@@ -1,14 +1,14 @@
 import pytest
 
-from planner.workflows.colocate.contention import Pattern, Phase, Timing, slowdowns, staggered
+from planner.workflows.colocate.contention import Phase, SharedTiming, TrafficPattern, slowdowns, staggered
 
 
 def job(quiet_s, burst_s, demand=1.0, leaf=0):
-    return Pattern((Phase(quiet_s, {}), Phase(burst_s, {"leaf": demand})), frozenset({("leaf", leaf)}))
+    return TrafficPattern((Phase(quiet_s, {}), Phase(burst_s, {"leaf": demand})), frozenset({("leaf", leaf)}))
 
 
 def together(*jobs):
-    return slowdowns(jobs, [Timing()] * len(jobs))
+    return slowdowns(jobs, [SharedTiming()] * len(jobs))
 
 
 def test_bursts_that_coincide_take_twice_as_long():
@@ -36,4 +36,4 @@ def test_no_shift_beats_the_links_capacity():
 
 
 def test_jobs_that_share_nothing_are_not_shifted():
-    assert staggered([job(3, 1), job(3, 1, leaf=1)]) == [Timing(), Timing()]
+    assert staggered([job(3, 1), job(3, 1, leaf=1)]) == [SharedTiming(), SharedTiming()]

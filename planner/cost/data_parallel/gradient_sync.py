@@ -59,7 +59,7 @@ class Ready(NamedTuple):
     cover_s: float
 
 
-class Task(NamedTuple):
+class StreamSpan(NamedTuple):
     """A stretch on the communication stream, in seconds from the end of the stage's last backward pass."""
 
     name: str
@@ -222,11 +222,11 @@ def _queued_s(pricing: Pricing, layout: Layout, calls: Sequence[Call], layers: S
     return float(bucketing.finish_s(-covers_s, np.add(times_s, pricing.collective_launch_s)))
 
 
-def tasks_of(traffic: StepTraffic, exposed_reduce_s: float) -> list[Task]:
+def tasks_of(traffic: StepTraffic, exposed_reduce_s: float) -> list[StreamSpan]:
     """The reductions as the timeline shows them, ending when the stage has waited them out."""
     tasks = []
     start_s = exposed_reduce_s - traffic.reduce_s
     for call in traffic.reductions:
-        tasks.append(Task(call.op, start_s, start_s + call.time_s))
+        tasks.append(StreamSpan(call.op, start_s, start_s + call.time_s))
         start_s += call.time_s
     return tasks

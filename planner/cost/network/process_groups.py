@@ -117,7 +117,7 @@ class Placement:
         return (*self.model, self.dense.shards, self.dense.copies, self.routed.shards, self.routed.copies)
 
 
-class Mesh(NamedTuple):
+class GroupSizes(NamedTuple):
     """The keys of a layout that decide its groups, beside its grid."""
 
     tp: int
@@ -185,7 +185,7 @@ class Placer:
 
     def place(self, layout: Layout, *, has_experts: bool) -> tuple[Placement, ...]:
         """The placement of each pipeline rank."""
-        mesh = Mesh(
+        mesh = GroupSizes(
             layout.tp,
             layout.cp,
             layout.cp_inner,
@@ -199,7 +199,7 @@ class Placer:
         )
         return self._placements(_grid(layout), mesh)
 
-    def _new_placements(self, grid: Grid, mesh: Mesh) -> tuple[Placement, ...]:
+    def _new_placements(self, grid: Grid, mesh: GroupSizes) -> tuple[Placement, ...]:
         ring = (mesh.cp // mesh.cp_inner, mesh.tp * mesh.cp_inner)
         sizes_and_strides = ((mesh.tp, 1), ring, (mesh.cp_inner, mesh.tp), (mesh.ep, mesh.etp), (mesh.etp, 1))
         model = list(map(ModelGroups, *(self._slice(grid, *axis) for axis in sizes_and_strides)))

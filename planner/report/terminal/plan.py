@@ -23,7 +23,8 @@ MAIN_MEMORY_KINDS = ("weights", "gradients", "optimizer", "activations")
 def show_plan(plan: Plan) -> None:
     show_guesses(plan)
     for advice in plan.advice:
-        text.paragraph(advice.text, "Advice: ", bold=True)
+        if not advice.changes_arithmetic:
+            text.paragraph(advice.text, "Advice: ", bold=True)
     prediction = plan.prediction
     text.paragraph(title_text(plan), bold=True)
     field("Layout", layout_text(plan.layout))
@@ -41,8 +42,11 @@ def show_plan(plan: Plan) -> None:
     _show_collectives(plan)
     show_alternatives(plan.alternatives, prediction)
     notes = [*plan.notes, *caveat_notes(prediction)]
-    if notes:
+    narrower = [advice for advice in plan.advice if advice.changes_arithmetic]
+    if notes or narrower:
         text.line()
+    for advice in narrower:
+        text.paragraph(advice.text, "Advice: ")
     for note in notes:
         text.paragraph(note, "Note: ")
 

@@ -34,7 +34,7 @@ from planner.runtime.apply.context_parallel import ring_attention
 from planner.runtime.apply.find_modules import blocks_of, end_parameters
 from planner.runtime.apply.materialise import Initialise, materialise, usual_initialiser
 from planner.runtime.apply.mesh import Mesh, end_stages, mesh_of
-from planner.runtime.apply.pipeline import Chunk, schedule_of
+from planner.runtime.apply.pipeline import ChunkModule, schedule_of
 from planner.runtime.devices import local_device
 from planner.runtime.user_module import Inputs, batch_of, call, loss_in
 from planner.targets.registry import assignment_objections, objections, target_named
@@ -131,7 +131,7 @@ class Parallel:
             settings.use_cache = settings.get_text_config().use_cache = False  # type: ignore[union-attr]
 
         self._roots = self._divide(model, initialise or usual_initialiser(model))
-        self.modules: list[nn.Module] = [root.model if isinstance(root, Chunk) else root for root in self._roots]
+        self.modules: list[nn.Module] = [root.model if isinstance(root, ChunkModule) else root for root in self._roots]
         for root in self._roots if self._uses_fsdp else ():
             strategies.shard(root, self._mesh.weights, self._gathered_dtype, reshard=False, is_root=True)
         self._averager = None
@@ -174,7 +174,7 @@ class Parallel:
         tied = {id(each) for each in first if each.requires_grad} & {id(each) for each in last}
         for chunk, span in owned.items():
             weights = first if chunk == 0 else last if chunk == layout.chunks - 1 else []
-            chunks.append(made := Chunk(model, blocks, span, weights, zero, self._staged_loss))
+            chunks.append(made := ChunkModule(model, blocks, span, weights, zero, self._staged_loss))
             self._tied += [(made, name) for name, each in made.named_parameters() if id(each) in tied]
         self._ends = end_stages(self._mesh) if tied else None
         return chunks

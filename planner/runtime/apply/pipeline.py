@@ -56,7 +56,7 @@ class _AbsentTable(nn.Module):
         return self.weight[0].expand(*ids.shape, -1)
 
 
-class Chunk(nn.Module):
+class ChunkModule(nn.Module):
     """`model` is a copy of the model's frame around the chunk's own blocks and weights, under their usual names."""
 
     def __init__(

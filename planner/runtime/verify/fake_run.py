@@ -36,7 +36,7 @@ MANY_CHUNKS = 16
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class FakeRun:
     traffic: Traffic
     padding: float
     peak_bytes: float  # of tensors
@@ -88,14 +88,14 @@ class _CountingMemory(TorchDispatchMode):
         stack.enter_context(self)
 
 
-def rehearse(recipe: Recipe, stage: int, timeout_s: float) -> Rehearsal:
+def rehearse(recipe: Recipe, stage: int, timeout_s: float) -> FakeRun:
     """One step of the stage's first rank, with the optimizer's state already there."""
     layout = recipe.assignment.layout
     rank = stage * layout.tp * layout.cp * (layout.dp if layout.rank_order == DEFAULT_RANK_ORDER else 1)
     return run_apart({rank: partial(_fake_rank, recipe, rank)}, timeout_s, fork=not usable_gpus())[0]
 
 
-def _fake_rank(recipe: Recipe, rank: int) -> Rehearsal:
+def _fake_rank(recipe: Recipe, rank: int) -> FakeRun:
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     preload(recipe.graph)
@@ -116,7 +116,7 @@ def _fake_rank(recipe: Recipe, rank: int) -> Rehearsal:
         with CountingTraffic() as counter:
             parallel.step(inputs)
         del moments
-    return Rehearsal(counter.traffic, padding_of(trained), memory.peak_bytes)
+    return FakeRun(counter.traffic, padding_of(trained), memory.peak_bytes)
 
 
 def _prepared(recipe: Recipe, mesh: Mesh) -> tuple[Parallel, Inputs]:

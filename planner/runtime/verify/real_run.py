@@ -29,7 +29,7 @@ SMALL_GRADIENT = 1e-3  # of the whole norm: below it, as for a key's bias, a gra
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RankOutcome:
     stage: int
     backend: str
     losses: list[float]  # per step; empty before the last stage
@@ -40,17 +40,17 @@ class Outcome:
     padding: float
 
 
-def try_on_ranks(recipe: Recipe, timeout_s: float) -> list[Outcome]:
+def try_on_ranks(recipe: Recipe, timeout_s: float) -> list[RankOutcome]:
     preload(recipe.graph)
     return run_on_ranks(partial(run_trial, recipe), recipe.assignment.layout.devices, timeout_s)
 
 
-def run_trial(recipe: Recipe, device: torch.device) -> Outcome:
+def run_trial(recipe: Recipe, device: torch.device) -> RankOutcome:
     with cpu_ring_kernel() if recipe.assignment.layout.cp > 1 and device.type == "cpu" else nullcontext():
         return _steps(recipe, device)
 
 
-def _steps(recipe: Recipe, device: torch.device) -> Outcome:
+def _steps(recipe: Recipe, device: torch.device) -> RankOutcome:
     """In evaluation mode, since dropout and batch statistics differ between any two layouts."""
     layout, batch = recipe.assignment.layout, recipe.job.global_batch or 0
     torch.backends.cudnn.allow_tf32 = False
@@ -88,7 +88,7 @@ def _steps(recipe: Recipe, device: torch.device) -> Outcome:
             optimizer.zero_grad()
     worst = max((error if error == error else float("inf"), name) for error, name in errors)
     padding = padding_of(each for _, each in parallel.named_parameters())
-    return Outcome(
+    return RankOutcome(
         parallel.mesh.get_local_rank("pp"),
         str(dist.get_backend()),
         losses,

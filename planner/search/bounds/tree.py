@@ -22,10 +22,10 @@ from planner.search.space.layouts import Keys
 from planner.targets.target import PartialLayout
 
 
-class Node(NamedTuple):
+class TreeNode(NamedTuple):
     bound_s: float
     partial: PartialLayout
-    children: Callable[[], Iterable[Node]] | None  # a leaf has every key but those that the ILP chooses
+    children: Callable[[], Iterable[TreeNode]] | None  # a leaf has every key but those that the ILP chooses
 
 
 class Branch(NamedTuple):
@@ -49,9 +49,9 @@ class Tree:
         self.straggling = 1 if may_skip_waits else self.pricing.straggling(Layout(dp=self.pricing.cluster.devices))
         self._rooms_bytes = functools.cache(self._stage_rooms_bytes)
 
-    def roots(self) -> Iterator[Node]:
+    def roots(self) -> Iterator[TreeNode]:
         for partial in self.shared.children(self.space.tensor_degrees, self.space.root):
-            yield Node(self._spread_s(partial.keys), partial, functools.partial(self._contexts, partial))
+            yield TreeNode(self._spread_s(partial.keys), partial, functools.partial(self._contexts, partial))
 
     def _spread_s(self, keys: Keys) -> float:
         """The work, spread over all devices with nothing lost. Mixed hardware has no pace until it has stages."""
@@ -63,13 +63,13 @@ class Tree:
         ranks: int = keys["tp"] * keys.get("cp", 1)
         return table[0].time_s * ranks * self.pricing.global_batch / cluster.devices * self.straggling
 
-    def _contexts(self, parent: PartialLayout) -> Iterator[Node]:
+    def _contexts(self, parent: PartialLayout) -> Iterator[TreeNode]:
         for partial in self.shared.children(self.space.context_degrees, parent):
-            yield Node(self._spread_s(partial.keys), partial, functools.partial(self._pipelines, partial))
+            yield TreeNode(self._spread_s(partial.keys), partial, functools.partial(self._pipelines, partial))
 
-    def _pipelines(self, parent: PartialLayout) -> Iterator[Node]:
+    def _pipelines(self, parent: PartialLayout) -> Iterator[TreeNode]:
         for partial in self.shared.children(self.space.pipeline_degrees, parent):
-            yield Node(self._with_bubble_s(partial.keys), partial, functools.partial(self._experts, partial))
+            yield TreeNode(self._with_bubble_s(partial.keys), partial, functools.partial(self._experts, partial))
 
     def _with_bubble_s(self, keys: Keys) -> float:
         """The spread work with the smallest bubble: that of the smallest micro-batches in the most chunks."""
@@ -83,11 +83,11 @@ class Tree:
         bubble = flow_of(Pipeline(SCHEDULES["1f1b"], pp, 1, count)).bubble
         return self._spread_s(keys) * (1 + bubble * pp / (count * virtual_stages))
 
-    def _experts(self, parent: PartialLayout) -> Iterator[Node]:
+    def _experts(self, parent: PartialLayout) -> Iterator[TreeNode]:
         for partial in self.shared.children(self.space.expert_degrees, parent):
-            yield Node(self._with_bubble_s(partial.keys), partial, functools.partial(self._batches, partial))
+            yield TreeNode(self._with_bubble_s(partial.keys), partial, functools.partial(self._batches, partial))
 
-    def _batches(self, mesh: PartialLayout) -> Iterator[Node]:
+    def _batches(self, mesh: PartialLayout) -> Iterator[TreeNode]:
         per_sample = self.shared.per_sample(mesh.keys)
         for kind in self.shared.children(self.space.sharding_kinds, mesh):
             if not (branch := self._branch(kind)):
@@ -97,7 +97,7 @@ class Tree:
                 if flow := self.shared.best_flow(partial.keys["pp"], count):
                     table = scaled(per_sample, partial.keys["micro_batch"])
                     least_s = bound_s(branch.frame, count, table, branch.least, flow)
-                    yield Node(least_s, partial, functools.partial(self._switches, partial, branch, flow))
+                    yield TreeNode(least_s, partial, functools.partial(self._switches, partial, branch, flow))
 
     def _micro_batches(self, keys: Keys) -> int:
         return int(self.pricing.global_batch // (keys["dp"] * keys["micro_batch"]))
@@ -130,27 +130,29 @@ class Tree:
         )
         return Branch(frame, shardings, floor([table for _, table in shardings]))
 
-    def _switches(self, parent: PartialLayout, branch: Branch, flow: Flow) -> Iterator[Node]:
+    def _switches(self, parent: PartialLayout, branch: Branch, flow: Flow) -> Iterator[TreeNode]:
         count = self._micro_batches(parent.keys)
         for partial, table in self.shared.switches(parent):
             least_s = bound_s(branch.frame, count, table, branch.least, flow)
-            yield Node(least_s, partial, functools.partial(self._shardings, partial, branch, table, flow))
+            yield TreeNode(least_s, partial, functools.partial(self._shardings, partial, branch, table, flow))
 
-    def _shardings(self, parent: PartialLayout, branch: Branch, table: PassTable, flow: Flow) -> Iterator[Node]:
+    def _shardings(self, parent: PartialLayout, branch: Branch, table: PassTable, flow: Flow) -> Iterator[TreeNode]:
         count = self._micro_batches(parent.keys)
         for keys, shards in branch.shardings:
             least_s = bound_s(branch.frame, count, table, shards, flow)
             partial = PartialLayout(parent.keys | keys, parent.waiting)
-            yield Node(least_s, partial, functools.partial(self._schedules, partial, branch.frame, table, shards))
+            yield TreeNode(least_s, partial, functools.partial(self._schedules, partial, branch.frame, table, shards))
 
-    def _schedules(self, parent: PartialLayout, frame: Frame, table: PassTable, shards: ShardTable) -> Iterator[Node]:
+    def _schedules(
+        self, parent: PartialLayout, frame: Frame, table: PassTable, shards: ShardTable
+    ) -> Iterator[TreeNode]:
         count = self._micro_batches(parent.keys)
         layout = Layout(**parent.keys)
         hops_s = self._hops_s(layout) if layout.pp > 1 else []
         for keys, pipeline, flow in self.shared.schedules(layout.pp, count):
             scheduled = self._scheduled(pipeline, layout, hops_s, table) if hops_s else None
             least_s = bound_s(frame, count, table, shards, flow, scheduled)
-            yield Node(least_s, PartialLayout(parent.keys | keys, parent.waiting), None)
+            yield TreeNode(least_s, PartialLayout(parent.keys | keys, parent.waiting), None)
 
     def _hops_s(self, layout: Layout) -> list[float]:
         """The time of the smallest send from each stage to the next."""

@@ -118,7 +118,7 @@ class Space:
         if keys is not None and keys.get(degree := _NEEDS[key], 1) == 1:
             return [default] if pins is None or default in pins or self.fix.get(degree) == 1 else []
         if pins is None:
-            return list(self.target.offers.get(key, (default,)))
+            return list(self.target.searched(key, self.job))
         return [value for value in self.target.values(key) if value in pins]
 
     def tensor_degrees(self, root: PartialLayout) -> Iterator[PartialLayout]:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from planner.cluster.device import Device
 from planner.cost.layer.activations import retained
 from planner.cost.workload import Workload
-from planner.plan.activations import KEEP_ALL, OFFLOADABLE, RECOMPUTABLE, ActivationPolicy, Module, modules_text
+from planner.plan.activations import KEEP_ALL, OFFLOADABLE, RECOMPUTABLE, ActivationPolicy, BlockModule, modules_text
 from planner.plan.layout import Layout
 
 SHAPE = Layout(micro_batch=4)  # large enough that kernels' fixed costs do not decide the order
@@ -47,7 +47,7 @@ class _Blocks:
         return _Price(*(sum(count * getattr(each, name) for count, each in kept) for name in _Price._fields))
 
 
-def modules_in(workload: Workload, modules: Mapping[str, Module]) -> list[str]:
+def modules_in(workload: Workload, modules: Mapping[str, BlockModule]) -> list[str]:
     """Those of these modules that some block has."""
     return [name for name, module in modules.items() if any(module.is_in(each.ops) for each in workload.model.bodies)]
 

@@ -126,6 +126,8 @@ def _with_budget(settings: list[UserSetting], budget: Budget | None) -> list[Use
 
 
 def _host_notes(case: Case, files: Mapping[str, str]) -> Iterator[str]:
+    if segment := case.layout.segment:
+        yield f"Take {segment} hosts of each NVLink domain, and number them together. Slurm does so with --segment."
     if case.cluster.groups and "hosts.txt" not in files:
         order = ", then ".join(f"{group.nodes} {group.name or 'nodes'}" for group in case.cluster.groups)
         yield f"Number the nodes in the plan's order: {order}. With --hosts, launch.sh does so itself."

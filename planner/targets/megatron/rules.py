@@ -268,6 +268,7 @@ MEGATRON = Target(
         "compression": ("none", "bf16"),
     },
     accepts={"priority_streams": (True,), "loss": ("plain", "in-place")},
+    prefers=speed_rules.preferred,
     takes=("recompute_modules", "offload_modules", "offload_fraction", "cp_inner", "micro_batch_group"),
     narrows=("gradient_dtype", "moment_dtype", "attention_dtype", "quantised_head"),
     per_layer="leading",

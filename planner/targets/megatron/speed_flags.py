@@ -164,6 +164,6 @@ def notes(case: Case) -> Iterator[str]:
             "overflows again, without the graph, and logs the capacity that was needed."
         )
     if layout.loss == "in-place":
-        yield "Megatron withdrew the in-place loss for its numerics, and takes it again from Transformer Engine 2.19."
+        yield "The in-place loss is unstable before Transformer Engine 2.19. --fix loss=fused plans without it."
     if layout.fused_experts:
         yield "Fused experts interleave their gate and up columns, unlike a checkpoint that was made without them."

@@ -24,6 +24,12 @@ def _has_hardware_scales(precision: Precision) -> bool:
     return bool(precision.quantisation and precision.quantisation.block_scales == "hardware")
 
 
+def preferred(job: Job) -> dict[str, tuple[str, ...]]:
+    """The in-place loss is sound only from Transformer Engine 2.19, which is asked only of the newest formats."""
+    is_current = _has_hardware_scales(job.arithmetic) and release_of(job).has_fused_experts
+    return {"loss": ("in-place",)} if is_current else {}
+
+
 def job_suits_its_types(model: Model, cluster: Cluster, job: Job) -> str | None:
     precision = job.arithmetic
     if job.gradient_dtype == "bf16" and precision.base != "bf16":

@@ -18,7 +18,7 @@ from planner.cost.pricing import Pricing
 from planner.cost.step import Step, price
 from planner.errors import PlannerError
 from planner.plan.document import Plan
-from planner.workflows.colocate.contention import Link, Pattern, Phase, Timing, slowdowns, staggered
+from planner.workflows.colocate.contention import Link, Phase, SharedTiming, TrafficPattern, slowdowns, staggered
 from planner.workflows.colocate.host_assignment import Seating, seatings
 from planner.workflows.planning.estimate import step_of
 
@@ -125,9 +125,11 @@ def _moved(step: Step, fabric: Cluster, hosts: Sequence[str], name: str) -> Step
 
 def _placed(steps: Sequence[Step], names: Sequence[str], fabric: Cluster, seating: Seating) -> list[Placed]:
     steps = [_moved(step, fabric, hosts, name) for step, hosts, name in zip(steps, seating, names, strict=True)]
-    patterns = [Pattern(_phases(step), _uplinks(fabric, hosts)) for step, hosts in zip(steps, seating, strict=True)]
+    patterns = [
+        TrafficPattern(_phases(step), _uplinks(fabric, hosts)) for step, hosts in zip(steps, seating, strict=True)
+    ]
     timings = staggered(patterns)
-    without, shifted = slowdowns(patterns, [Timing()] * len(steps)), slowdowns(patterns, timings)
+    without, shifted = slowdowns(patterns, [SharedTiming()] * len(steps)), slowdowns(patterns, timings)
     return [
         Placed(
             plan=names[job],

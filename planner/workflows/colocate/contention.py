@@ -18,7 +18,7 @@ class Phase(NamedTuple):
     demand: Mapping[str, float]  # per tier, the share of a block's uplinks that it then needs
 
 
-class Pattern(NamedTuple):
+class TrafficPattern(NamedTuple):
     """One step of a job."""
 
     phases: tuple[Phase, ...]
@@ -32,7 +32,7 @@ class Pattern(NamedTuple):
         return sum(phase.time_s * phase.demand.get(tier, 0) for phase in self.phases) / self.time_s
 
 
-class Timing(NamedTuple):
+class SharedTiming(NamedTuple):
     shift_s: float = 0  # of its first step
     period_s: float = 0  # step k does not start before the shift plus k periods
 
@@ -47,7 +47,7 @@ def _fair_level(demands: list[float]) -> float:
     return math.inf
 
 
-def _shared(patterns: Sequence[Pattern]) -> set[tuple[str, tuple[int, ...]]]:
+def _shared(patterns: Sequence[TrafficPattern]) -> set[tuple[str, tuple[int, ...]]]:
     """Links with the same tier and the same jobs behave alike."""
     users: dict[Link, tuple[int, ...]] = {}
     for job, pattern in enumerate(patterns):
@@ -66,11 +66,11 @@ def _speeds(active: Mapping[int, Phase], shared: set[tuple[str, tuple[int, ...]]
     return speeds
 
 
-def _blurred(pattern: Pattern, time_s: float) -> Pattern:
+def _blurred(pattern: TrafficPattern, time_s: float) -> TrafficPattern:
     return pattern._replace(phases=(Phase(time_s, {tier: pattern.mean_demand(tier) for tier, _ in pattern.links}),))
 
 
-def slowdowns(patterns: Sequence[Pattern], timings: Sequence[Timing]) -> list[float]:
+def slowdowns(patterns: Sequence[TrafficPattern], timings: Sequence[SharedTiming]) -> list[float]:
     """Each job's mean time from one step's start to the next, over its step alone."""
     longest_s, shared = max(pattern.time_s for pattern in patterns), _shared(patterns)
     patterns = [each if each.time_s * BLUR > longest_s else _blurred(each, longest_s) for each in patterns]
@@ -95,22 +95,24 @@ def slowdowns(patterns: Sequence[Pattern], timings: Sequence[Timing]) -> list[fl
     ]
 
 
-def staggered(patterns: Sequence[Pattern]) -> list[Timing]:
+def staggered(patterns: Sequence[TrafficPattern]) -> list[SharedTiming]:
     """Longest step first, each job takes the shift that least slows it and its neighbours so far.
 
     Bursts stay interleaved only while periods keep a whole ratio, so a job may also idle a little each step.
     """
-    timings: dict[int, Timing] = {}
+    timings: dict[int, SharedTiming] = {}
     for job in sorted(range(len(patterns)), key=lambda job: -patterns[job].time_s):
         pattern = patterns[job]
         near = [other for other in timings if patterns[other].links & pattern.links]
-        options = [Timing()]
+        options = [SharedTiming()]
         if near:
             longest_s = max(max(patterns[other].time_s, timings[other].period_s) for other in near)
             periods = dict.fromkeys((0, longest_s / math.floor(longest_s / pattern.time_s + 1e-9)))
-            options = [Timing(pattern.time_s * angle / ANGLES, period) for period in periods for angle in range(ANGLES)]
+            options = [
+                SharedTiming(pattern.time_s * angle / ANGLES, period) for period in periods for angle in range(ANGLES)
+            ]
         group, fixed = [*(patterns[other] for other in near), pattern], [timings[other] for other in near]
         costs = [round(sum(slowdowns(group, [*fixed, option])), 4) for option in options]
         timings[job] = options[costs.index(min(costs))]
-    chosen, together = [timings[job] for job in range(len(patterns))], [Timing()] * len(patterns)
+    chosen, together = [timings[job] for job in range(len(patterns))], [SharedTiming()] * len(patterns)
     return chosen if sum(slowdowns(patterns, chosen)) < sum(slowdowns(patterns, together)) - 1e-4 else together

@@ -45,7 +45,7 @@ class WhatIf(Record):
     reason: str | None = Field(None, description="why there is no plan")
 
 
-class Candidate(Record):
+class Rival(Record):
     trainer: str
     layout: Layout
     step_time_s: float
@@ -73,7 +73,7 @@ class Explanation(Record):
     what_if: list[WhatIf] = Field(description="the most helpful first")
     links: list[Link]
     unused: list[UnusedGain] = Field(description="gains from the network that the trainer has no switch for")
-    candidates: list[Candidate] = Field(description="layouts that the search prices in full, the fastest first")
+    candidates: list[Rival] = Field(description="layouts that the search prices in full, the fastest first")
     notes: list[str]
 
 
@@ -180,14 +180,14 @@ def _notes(saved: Plan, step: Step, best: Plan | PlannerError, unchanged: bool) 
         yield f"A fresh search finds no plan. {best.message}"
 
 
-def _candidates(replanner: Replanner, inputs: Inputs, trainer: str) -> list[Candidate]:
+def _candidates(replanner: Replanner, inputs: Inputs, trainer: str) -> list[Rival]:
     """The search rules most layouts out by their bounds alone, so it is asked for more meshes than it needs."""
-    found: dict[tuple[str, Layout], Candidate] = {}
+    found: dict[tuple[str, Layout], Rival] = {}
     margin = inputs.job.memory_margin
 
     def keep(name: str, step: Step) -> None:
         peak_gib = step.stages[step.fullest].peak_bytes / GIB
-        found[name, step.layout] = Candidate(
+        found[name, step.layout] = Rival(
             trainer=name, layout=step.layout, step_time_s=step.time_s, peak_memory_gib=peak_gib, fits=step.fits(margin)
         )
 

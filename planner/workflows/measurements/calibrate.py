@@ -21,7 +21,7 @@ from planner.cost.network.span import Span, calibrated
 from planner.errors import PlannerError
 from planner.files import Record, read_text, validate
 from planner.workflows.measurements.cluster_import import sweep_of
-from planner.workflows.measurements.collective_runs import Sweep, predict_us, read_sweep, spread_span
+from planner.workflows.measurements.collective_runs import SizeSweep, predict_us, read_sweep, spread_span
 from planner.workflows.measurements.fit import fit_scales
 from planner.workflows.measurements.rows import read_rows
 from planner.workflows.measurements.runs import Run, doubts, run_of
@@ -52,7 +52,7 @@ class _Measured(Record):
 class TimedSweep(NamedTuple):
     where: str
     span: Span
-    sweep: Sweep
+    sweep: SizeSweep
 
     def ratios(self, scales: Calibration) -> list[float]:
         """Predicted over measured."""
@@ -139,7 +139,7 @@ def _located(where: str, error: PlannerError) -> PlannerError:
     return PlannerError(error.code, message, error.remedy)
 
 
-def _add_sweep(found: Measurements, where: str, cluster: Cluster, sweep: Sweep) -> None:
+def _add_sweep(found: Measurements, where: str, cluster: Cluster, sweep: SizeSweep) -> None:
     try:
         timed = TimedSweep(where, spread_span(cluster, sweep.ranks, sweep.nodes), sweep)
         timed.ratios(cluster.calibration)

@@ -18,7 +18,7 @@ from planner.cluster.slurm import read_switches, with_root
 from planner.cluster.spec import Cluster, Switch
 from planner.errors import PlannerError
 from planner.files import read_text
-from planner.workflows.measurements.collective_runs import Sweep, predict_us, spread_span
+from planner.workflows.measurements.collective_runs import SizeSweep, predict_us, spread_span
 
 NIC_SPEEDS_GBPS = (1, 10, 25, 40, 50, 100, 200, 400, 800)
 RACK_HOSTS = 18  # of a GB200 NVL72
@@ -70,7 +70,7 @@ def read_evidence(paths: Sequence[Path]) -> Evidence:
     return found
 
 
-def sweep_of(table: Table, cluster: Cluster, warnings: list[str]) -> Sweep | None:
+def sweep_of(table: Table, cluster: Cluster, warnings: list[str]) -> SizeSweep | None:
     """The table as calls on this cluster's nodes; None, with a warning, if it measures nothing that is modelled."""
     nodes = table.nodes or math.ceil(table.ranks / cluster.installed)
     reason = ""
@@ -91,7 +91,7 @@ def sweep_of(table: Table, cluster: Cluster, warnings: list[str]) -> Sweep | Non
         )
     if not table.nodes:
         warnings.append(f"{table.where}: no ranks are listed; taken as {table.ranks} ranks on {nodes} node(s).")
-    return Sweep(table.op, table.ranks, nodes, table.sizes_bytes, table.times_us, version=table.version)
+    return SizeSweep(table.op, table.ranks, nodes, table.sizes_bytes, table.times_us, version=table.version)
 
 
 def _device(found: Evidence) -> tuple[str, bool]:
@@ -152,7 +152,7 @@ def _wiring_keys(found: Evidence, device: str, devices_per_node: int) -> dict[st
     return keys | {"switches": with_root(switches, found.warnings)} if switches else {}
 
 
-def _nearest_network(cluster: Cluster, sweeps: list[Sweep], known: set[str]) -> dict[str, Any]:
+def _nearest_network(cluster: Cluster, sweeps: list[SizeSweep], known: set[str]) -> dict[str, Any]:
     """The standard NICs whose predictions are nearest the logs. One for each device wins a near tie."""
     counts = [count for count in (cluster.installed, 4, 2, 1) if count <= cluster.installed]
     speeds = [cluster.nic_gbps] if "nic_gbps" in known else NIC_SPEEDS_GBPS

@@ -47,7 +47,7 @@ class _Row(Record):
 
 
 @dataclass(frozen=True)
-class Sweep:
+class SizeSweep:
     """One operation on one group of ranks, at several sizes."""
 
     op: str
@@ -76,7 +76,7 @@ def algorithm_named(name: str) -> str:
     raise PlannerError("unknown_algorithm", f"'{name:.60}' is not a collective algorithm.", remedy)
 
 
-def read_sweep(row: Mapping[str, Any], where: str, hardware: Cluster | None = None) -> tuple[Cluster, Sweep]:
+def read_sweep(row: Mapping[str, Any], where: str, hardware: Cluster | None = None) -> tuple[Cluster, SizeSweep]:
     """A row's cluster and calls. `hardware` replaces that cluster, but for its node count."""
     keys = validate(_Row, row, where)
     if isinstance(keys.cluster, dict):
@@ -93,7 +93,7 @@ def read_sweep(row: Mapping[str, Any], where: str, hardware: Cluster | None = No
     version = tuple(map(int, re.findall(r"\d{1,4}", str(keys.nccl_version or ""))[:2]))
     algorithm = algorithm_named(keys.algorithm or "default")
     times = tuple(time for _, time in points)
-    sweep = Sweep(op_named(keys.op), ranks, nodes, tuple(sizes), times, algorithm, version if version[1:] else ())
+    sweep = SizeSweep(op_named(keys.op), ranks, nodes, tuple(sizes), times, algorithm, version if version[1:] else ())
     return hardware or cluster, sweep
 
 
@@ -107,7 +107,7 @@ def spread_span(cluster: Cluster, ranks: int, nodes: int) -> Span:
     return span_of(cluster, ((ranks, 1),))
 
 
-def predict_us(span: Span, sweep: Sweep, constants: Constants | None = None) -> list[float]:
+def predict_us(span: Span, sweep: SizeSweep, constants: Constants | None = None) -> list[float]:
     if span.ranks == 1:
         return [0.0] * len(sweep.sizes_bytes)
     forced = sweep.algorithm != "default" and sweep.op not in ("all_to_all", "send_recv")
@@ -124,7 +124,7 @@ class Answer:
     """A row's predicted times, or why it has none."""
 
     id: str
-    sweep: Sweep | None = None
+    sweep: SizeSweep | None = None
     times_us: tuple[float, ...] = ()
     error: str = ""
 

@@ -15,7 +15,7 @@ from planner.cost.constants import fitted_constants
 from planner.cost.network.collectives import bus_factor
 from planner.errors import PlannerError
 from planner.runtime import require
-from planner.workflows.measurements.collective_runs import Sweep, predict_us, spread_span
+from planner.workflows.measurements.collective_runs import SizeSweep, predict_us, spread_span
 
 if TYPE_CHECKING:
     from planner.runtime.verify.probe import ProbeReading, Timings
@@ -122,7 +122,7 @@ def _link_keys(reading: ProbeReading) -> dict[str, Any]:
 
 def _ratios(cluster: Cluster, timings: Timings) -> list[float]:
     """Measured over predicted, at each size."""
-    sweep = Sweep(timings.op, timings.ranks, timings.nodes, timings.sizes_bytes)
+    sweep = SizeSweep(timings.op, timings.ranks, timings.nodes, timings.sizes_bytes)
     predicted_us = predict_us(spread_span(cluster, timings.ranks, timings.nodes), sweep)
     return [1e6 * time_s / time_us for time_s, time_us in zip(timings.times_s, predicted_us, strict=True)]
 

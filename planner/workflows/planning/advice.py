@@ -22,7 +22,7 @@ STARVED_MFU = 0.05
 MOST_GROUPS = 4  # of nodes, that are each tried left out
 
 
-class Resizing(NamedTuple):
+class JobResizing(NamedTuple):
     text: str
     settings: dict[str, int]
     cluster: Cluster
@@ -51,7 +51,7 @@ def _is_awkward(inputs: Inputs) -> bool:
     return bool(left & (left - 1))
 
 
-def _fewer_nodes(inputs: Inputs, step: Step | None) -> Iterator[Resizing]:
+def _fewer_nodes(inputs: Inputs, step: Step | None) -> Iterator[JobResizing]:
     """Rounder counts; and if a small batch starves the devices, as many as can each take a share of it."""
     cluster, batch = inputs.cluster, inputs.global_batch
     key, count = ("nodes", cluster.nodes) if cluster.nodes > 1 else ("devices_per_node", cluster.devices_per_node)
@@ -66,7 +66,7 @@ def _fewer_nodes(inputs: Inputs, step: Step | None) -> Iterator[Resizing]:
         except PlannerError:
             continue
         flag = f"--{key.replace('_', '-')} {fewer}"
-        yield Resizing(
+        yield JobResizing(
             f"With {flag}, which leaves {count - fewer} idle, it{{}}.", {f"cluster.{key}": fewer}, smaller, batch
         )
 
@@ -78,7 +78,7 @@ def _doubled_below(start: int, limit: int) -> int:
     return start
 
 
-def _other_batches(inputs: Inputs) -> Iterator[Resizing]:
+def _other_batches(inputs: Inputs) -> Iterator[JobResizing]:
     cluster, batch = inputs.cluster, inputs.global_batch
     if not _is_awkward(inputs):
         return
@@ -88,10 +88,10 @@ def _other_batches(inputs: Inputs) -> Iterator[Resizing]:
     for other in nearest_batches(batch, multiple):
         share = "share evenly" if multiple == cluster.devices else "share better"
         text = f"With --global-batch {other}, which {cluster.devices} devices {share}, it{{}}."
-        yield Resizing(text, {"job.global_batch": other}, cluster, other)
+        yield JobResizing(text, {"job.global_batch": other}, cluster, other)
 
 
-def _without_groups(inputs: Inputs) -> Iterator[Resizing]:
+def _without_groups(inputs: Inputs) -> Iterator[JobResizing]:
     cluster = inputs.cluster
     for index, group in enumerate(cluster.groups if 1 < len(cluster.groups) <= MOST_GROUPS else ()):
         try:
@@ -102,4 +102,4 @@ def _without_groups(inputs: Inputs) -> Iterator[Resizing]:
         name = f"group '{group.name or index + 1}'".replace("{", "{{").replace("}", "}}")
         how = f"--nodes {smaller.nodes}" if is_last else "take it out of the cluster file"
         settings = {"cluster.nodes": smaller.nodes} if is_last else {}
-        yield Resizing(f"Without the nodes of {name} ({how}), it{{}}.", settings, smaller, inputs.global_batch)
+        yield JobResizing(f"Without the nodes of {name} ({how}), it{{}}.", settings, smaller, inputs.global_batch)

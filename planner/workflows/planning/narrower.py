@@ -31,6 +31,7 @@ def narrower_advice(step: Step, target: Target) -> list[Advice]:
         Advice(
             text=f"Narrower types change the arithmetic. This layout would train faster: {listed}.",
             settings={f"job.{key}": value},
+            changes_arithmetic=True,
             samples_per_s=gain * step.pricing.global_batch / step.time_s,
         )
     ]

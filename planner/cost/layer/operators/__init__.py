@@ -9,7 +9,7 @@ from planner.cost.layer.operators.kind import OpContext, OpCost, OperatorKind
 from planner.cost.layer.operators.matmul import Convolution, Matmul
 from planner.cost.layer.operators.routing import COMBINE, DISPATCH
 from planner.cost.layer.operators.scan import SCANS
-from planner.cost.layer.operators.sparse_attention import Indexer, SparseAttention
+from planner.cost.layer.operators.sparse_attention import IndexerScoring, SparseAttention
 from planner.cost.layer.tuning import TunedOp, training_of
 from planner.errors import PlannerError
 from planner.model.graph import Op
@@ -21,7 +21,7 @@ KINDS: dict[str, OperatorKind] = {
     "dispatch": DISPATCH,
     "combine": COMBINE,
     "sparse_attention": SparseAttention(),
-    "indexer": Indexer(),
+    "indexer": IndexerScoring(),
     **ELEMENTWISE,
     **GATING,
     **SCANS,

@@ -9,7 +9,7 @@ from planner.cost.layer.operators.kind import OpContext, OpCost, Transfer
 from planner.model.graph import Op
 
 
-class Routing(Elementwise):
+class RowExchange(Elementwise):
     def __init__(self, fused: Streams, eager: Streams, sorted_once: Streams, *, towards_experts: bool) -> None:
         super().__init__(fused, eager)
         self.sorted_once = sorted_once
@@ -37,5 +37,5 @@ class Routing(Elementwise):
 
 
 # Rows are sorted by rank, and again by expert, after a count on the host. Only NCCL's all-to-all needs the first sort.
-DISPATCH = Routing(Streams(4, 4, 0, 10, 4), Streams(2, 4, 0, 12, 6), Streams(2, 2, 0, 6, 2), towards_experts=True)
-COMBINE = Routing(Streams(4, 4, 0, 3, 3), Streams(6, 10, 1, 6, 8), Streams(2, 2, 0, 2, 2), towards_experts=False)
+DISPATCH = RowExchange(Streams(4, 4, 0, 10, 4), Streams(2, 4, 0, 12, 6), Streams(2, 2, 0, 6, 2), towards_experts=True)
+COMBINE = RowExchange(Streams(4, 4, 0, 3, 3), Streams(6, 10, 1, 6, 8), Streams(2, 2, 0, 2, 2), towards_experts=False)

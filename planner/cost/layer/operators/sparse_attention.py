@@ -98,7 +98,7 @@ class SparseAttention(OperatorKind):
         yield from _shared_keys(keys * sparsity.key_dim * context.kernels.element_bytes, context)
 
 
-class Indexer(OperatorKind):
+class IndexerScoring(OperatorKind):
     """Scores every earlier key with a few narrow heads. It learns only from the keys that it selected."""
 
     takes_traced_bytes = False
