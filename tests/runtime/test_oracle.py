@@ -162,6 +162,7 @@ def test_a_multimodal_decoder_has_the_flops_of_its_trace(family, tmp_path):
 # Where a reader misses what transformers' code saves by more than 5%. The last three have sparse attention.
 SAVED_MISSES = dict.fromkeys(("llama4_text", "nemotron", "glm4_moe", "glm4_moe_lite", "whisper"), 0.08)
 SAVED_MISSES |= dict.fromkeys(("deepseek_v32", "glm_moe_dsa", "deepseek_v4"), 0.23)
+SAVED_MISSES["gpt_oss"] = 0.2  # unfused, its softmax is in 16 bits, and is priced in 32
 # The code passes more between blocks: T5's biases, Mamba-2's stream in fp32, Gemma 4's inputs for each block.
 WIDER_CUTS = ("t5", "mt5", "mamba2", "gemma4_text")
 
