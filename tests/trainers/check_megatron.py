@@ -106,7 +106,8 @@ def check(case):
     rounds = config.virtual_pipeline_model_parallel_size
     parallel_state.set_virtual_pipeline_model_parallel_world_size(rounds)
     if pattern := flags.get("hybrid_layer_pattern"):  # a block of compressed attention is two of its layers
-        built = [len(chunk) // (1 + bool(config.csa_compress_ratios)) for chunk in pattern.split("|")]
+        chunks = pattern.partition("/")[0].split("|")  # multi-token prediction follows the slash
+        built = [len(chunk) // (1 + bool(config.csa_compress_ratios)) for chunk in chunks]
         same(len(built), layout.pp * (rounds or 1), "chunks")
     else:
         built = []
