@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from planner.errors import CHECK_FAILED
+from planner.errors import CHECK_FAILED, PlannerError
 
 from . import flags, options
 
@@ -16,19 +16,24 @@ def command(
     plans: Annotated[list[Path], Argument(metavar="PLAN", help="Saved plans.", show_default=False)],
     tolerance: Annotated[str, Option("--tolerance", metavar="SHARE", help="As 1% or 0.01.")] = "1%",
     exact: Annotated[bool, Option("--exact", help="Also fail on any changed decision.")] = False,
+    fit_only: Annotated[
+        bool, Option("--fit-only", help="For a layout that you chose: only that it launches and fits. No search.")
+    ] = False,
     update: Annotated[bool, Option("--update", help="Replace each plan that fails with a fresh one.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Check that saved plans still launch, fit and win, as in CI."""
     from planner.plan.store import load_plan, save_plan
     from planner.report import text
-    from planner.workflows.planning.check import check_plan
+    from planner.workflows.planning.check import check_fit, check_plan
 
+    if fit_only and exact:
+        raise PlannerError("bad_usage", "--exact compares with a search, which --fit-only skips.", "Keep one of them.")
     share, results = flags.share_of(tolerance, "--tolerance"), []
     for path in plans:  # a bad file is refused before any is searched or replaced
         load_plan(path)
     for path in plans:
-        findings, fresh = check_plan(path, share, exact=exact)
+        findings, fresh = check_fit(path) if fit_only else check_plan(path, share, exact=exact)
         updated = bool(update and findings and fresh)
         if updated and fresh:
             save_plan(fresh, path)
@@ -41,6 +46,6 @@ def command(
     passed = all(result["passed"] or result["updated"] for result in results)
     if as_json:
         flags.print_json({"passed": passed, "plans": results})
-    elif not passed and not update:
+    elif not passed and not update and not fit_only:
         text.line("If the change is intended, run the same command with --update.")
     raise Exit(0 if passed else CHECK_FAILED)

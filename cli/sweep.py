@@ -16,6 +16,9 @@ def command(
         list[str] | None,
         Option("--over", metavar="KEY=V1,V2,…", help="cluster, devices, or any input or layout key. It repeats."),
     ] = None,
+    largest: Annotated[
+        str | None, Option("--largest", metavar="KEY", help="Find the largest seq_len or micro_batch that fits.")
+    ] = None,
     cluster: options.Cluster = None,
     nodes: options.Nodes = None,
     devices_per_node: options.DevicesPerNode = None,
@@ -56,7 +59,7 @@ def command(
     swept = [value for _, listed in axes for value in values_in(listed)]  # clusters may be files
     check_outputs([csv, html], flags.input_files(model, cluster, *swept))
     with text.progress("Planning") as report:
-        result = sweep(model, cluster, settings, axes, deadline, report)
+        result = sweep(model, cluster, settings, axes, deadline, report, largest)
     outputs = {path: render(result) for path, render in ((csv, sweep_csv), (html, sweep_page)) if path}
     for path, content in outputs.items():
         write_text(path, content)

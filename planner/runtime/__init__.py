@@ -10,9 +10,11 @@ from planner.errors import PlannerError
 
 if TYPE_CHECKING:
     from planner.runtime.apply.parallel import Parallel, parallelize
+    from planner.runtime.apply.tuning import tune
     from planner.runtime.examples import example
 
-__all__ = ["Parallel", "example", "parallelize"]
+__all__ = ["Parallel", "example", "parallelize", "tune"]
+_HOMES = {"example": "examples", "tune": "apply.tuning"}
 
 
 def require(purpose: str, *packages: str) -> None:
@@ -27,6 +29,4 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'planner.runtime' has no attribute {name!r}")
     require(f"planner.runtime.{name}")
-    return getattr(
-        import_module("planner.runtime.examples" if name == "example" else "planner.runtime.apply.parallel"), name
-    )
+    return getattr(import_module(f"planner.runtime.{_HOMES.get(name, 'apply.parallel')}"), name)

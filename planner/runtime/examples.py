@@ -16,6 +16,7 @@ from planner.plan.document import Plan
 from planner.plan.job import Job
 from planner.runtime import hf_module
 from planner.runtime.apply.find_modules import is_traced
+from planner.runtime.apply.tuning import tuned
 from planner.runtime.user_module import FactoryFile, Inputs, Subject, at_length, batch_of, seq_len_of
 
 
@@ -49,6 +50,7 @@ def subject_of(graph: Model, job: Job, batch: int) -> Subject:
     is_marked = any(op.is_frozen for body in graph.bodies for op in body.ops)
     for parameter in () if is_marked else module.parameters():
         parameter.requires_grad_(parameter.is_floating_point())
+    tuned(module, graph, job)
     return module, inputs
 
 

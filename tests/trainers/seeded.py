@@ -28,11 +28,13 @@ from planner.cost.step import price
 from planner.errors import PlannerError
 from planner.model.config import model_from_config
 from planner.model.load import load_model
+from planner.model.record import model_of
 from planner.plan.activations import OFFLOADABLE, RECOMPUTABLE, modules_text
 from planner.plan.job import Job
 from planner.plan.layout import Layout
 from planner.plan.lossy import usual_period
 from planner.plan.split import implied_assignment, split_text
+from planner.plan.store import assignment_of
 from planner.targets.launch import nccl_env
 from planner.targets.launch.build import launch_files
 from planner.targets.registry import TARGETS, assignment_objections, objections
@@ -283,7 +285,35 @@ def tiny_case(name, release, config, job_keys, keys):
     return case, replace(implied, strategies=tuple(strategies))
 
 
+def prepare_plan(plan, folder, settings):
+    case = Case(model_of(plan.model), plan.cluster, plan.job, plan.layout)
+    prepare(plan.trainer, case, assignment_of(plan), folder, settings)
+
+
+def main_of_frontend(name, count, root):
+    """TRL also trains: a tiny model, or the one that PRETRAINED names."""
+    data = {"DATASETS": '[{"path": "my data.jsonl", "type": "chat_template"}]', "TEMPLATE": "qwen3"}
+    for number, plan in enumerate(fine_tuning_plans(name, count, random.Random(name))):
+        prepare_plan(plan, root / "seeded" / f"{number:03}", data)
+    pretrained = os.environ.get("PRETRAINED")
+    model = load_model(pretrained) if pretrained else TINY.TINY | {"max_position_embeddings": 2048}
+    for title, keys in TINY.TUNED.items() if name == "trl" else ():
+        job = {"seq_len": 2048, "global_batch": 4, "precision": "fp32", "fix": {"zero": 0, "micro_batch": 1}} | keys
+        job |= {"teacher": pretrained or str(root / "config.json")} if keys["task"] == "distill" else {}
+        (root / "config.json").write_text(json.dumps(TINY.TINY))
+        folder = root / "steps" / title
+        paths = {"OUTPUT_DIR": folder / "output", "DATASET": folder / "data", "TRAIN_SCRIPT": folder / "train.py"}
+        paths |= dict.fromkeys(("MODEL", "TEACHER"), pretrained or root / "model")
+        settings = {"TRAIN_STEPS": "4", "CHECKPOINT_STEPS": "2", "LEARNING_RATE": "2e-4" if pretrained else "1e-2"}
+        prepare_plan(
+            planner.recommend(model, "2xh100-sxm", **job), folder, settings | {k: str(v) for k, v in paths.items()}
+        )
+
+
 def main(name, release, count, root):
+    if name not in TARGETS:
+        main_of_frontend(name, count, root)
+        return
     for number, (case, assignment) in enumerate(seeded_cases(name, count, release)):
         prepare(name, case, assignment, root / "seeded" / f"{number:03}-{case.model.name}", {})
     for title, keys in TINY.STEPS.get(name, {}).items():

@@ -129,3 +129,11 @@ WEIGHED = {
     "torchtitan": ("zero3-chosen", "pp"),
     "accelerate": ("ddp", "ddp-chosen"),
 }
+# Trained through TRL's scripts, and under the accelerate target through planned.py.
+TUNED = {
+    "sft": {"target": "trl", "task": "sft", "adapter": "lora"},
+    "dpo": {"target": "trl", "task": "dpo", "adapter": "lora"},
+    "planned-sft": {"target": "accelerate", "task": "sft", "frozen": "mlp", "fix": {"zero": 0, "loss": "plain"}},
+    "planned-dpo": {"target": "accelerate", "task": "dpo"},
+    "planned-distill": {"target": "accelerate", "task": "distill"},
+}

@@ -208,3 +208,12 @@ def test_hours_of_different_devices_are_no_price(cli):
     out = cli(*job, "--deadline", "7d").out
     assert "Cheapest" not in out and "Expected to end within 7 days: cluster=1xrtx-4090, cluster=1xh100-sxm." in out
     assert "hours" in out.splitlines()[1]
+
+
+@pytest.mark.parametrize(("key", "flag"), [("seq_len", "--seq-len={}"), ("micro_batch", "--fix=micro_batch={}")])
+def test_the_largest_fits_and_the_next_does_not(cli, key, flag):
+    job = ["llama-3.2-1b", "--cluster", "1xrtx-4090", "--set", "adapter=lora", "--target", "trl"]
+    largest = cli("sweep", *job, "--largest", key, "--json").json["largest"]
+    for size, fits in ((largest, True), (largest + max(1, largest // 16), False)):
+        batch = ["--global-batch", 2 * size] if key == "micro_batch" else []
+        assert (cli("recommend", *job, flag.format(size), *batch).status == 0) == fits

@@ -90,6 +90,12 @@ def _plan_cells(point: Point) -> tuple[str, str]:
 
 def answers(sweep: Sweep) -> Iterator[str]:
     """Of the points that were tried."""
+    if key := sweep.largest_key:
+        for point in sweep.points:
+            others = {name: value for name, value in point.at.items() if name != key}
+            found = f"is {point.at[key]:,}" if point.prediction else f"was not found: {point.at[key]:,} has no plan"
+            yield f"The largest {key_text(key)} that fits {found}" + f" with {place_text(others)}" * bool(others) + "."
+        return
     for series in sweep.series:
         prefix = f"With {place_text(series.at)}. " if series.at else ""
         yield prefix + _scaling_text(sweep, series)

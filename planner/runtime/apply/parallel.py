@@ -233,23 +233,56 @@ class Parallel:
 
         Returns this rank's mean loss, or None if it is not on the last stage. Clear the gradients between steps.
         """
+        if self._averager:
+            self._averager.before_step()
+        self._loss_scale = loss_scale
+        losses = self._run(inputs, target, self._pipelined if self._layout.pp > 1 else self._accumulated)
+        self._finish_gradients()
+        return torch.stack([each.detach() for each in losses]).mean() / loss_scale if losses else None
+
+    def evaluate(self, inputs: Inputs, target: Any = None) -> Tensor:
+        """The mean loss of all ranks' samples, on every rank, in evaluation mode and without gradients."""
+        modes = {module: module.training for root in self._roots for module in root.modules()}
+        self._loss_scale = 1
+        for root in self._roots:
+            root.eval()
+        try:
+            with torch.no_grad():
+                losses = self._run(inputs, target, self._forward_only)
+        finally:
+            for module, is_training in modes.items():
+                module.training = is_training
+        for root in self._roots if self._uses_fsdp else ():  # only a backward pass would free the gathered weights
+            for module in root.modules():
+                getattr(module, "reshard", lambda: None)()
+        total = torch.tensor([sum(map(float, losses)), len(losses)], dtype=torch.float32, device=self.device)
+        dist.all_reduce(total)
+        return total[0] / total[1]
+
+    def _run(self, inputs: Inputs, target: Any, passes: Callable[[dict[str, Any]], list[Tensor]]) -> list[Tensor]:
+        """The loss of each micro-batch, from `passes` over this rank's part of the samples."""
         if batch_of(inputs) != self.local_batch:
             message = f"The plan gives each rank {self.local_batch} samples a step, not {batch_of(inputs)}."
             raise PlannerError("bad_inputs", message, "Pass `local_batch` samples.")
-        if self._averager:
-            self._averager.before_step()
         inputs, target = tree_map_only(Tensor, lambda tensor: tensor.to(self.device), (inputs, target))
         if dtype := self._gathered_dtype:
             inputs = tree_map_only(Tensor, lambda each: each.to(dtype) if each.is_floating_point() else each, inputs)
-        layout, self._loss_scale = self._layout, loss_scale
+        layout = self._layout
         with (
             ring_attention(self.mesh["cp"], inputs, layout.micro_batch) if layout.cp > 1 else nullcontext(inputs) as own
         ):
             leaves, self._structure = tree_flatten((own, target))
-            flat = {f"input{index}": leaf for index, leaf in enumerate(leaves)}
-            losses = self._pipelined(flat) if layout.pp > 1 else self._accumulated(flat)
-        self._finish_gradients()
-        return torch.stack([each.detach() for each in losses]).mean() / loss_scale if losses else None
+            return passes({f"input{index}": leaf for index, leaf in enumerate(leaves)})
+
+    def _forward_only(self, flat: dict[str, Any]) -> list[Tensor]:
+        if self._layout.pp > 1:
+            return self._pipelined(flat, self._schedule.eval)
+        starts = range(0, self.local_batch, self._layout.micro_batch)
+        return [self._staged_loss(self._roots[0], self._micro_batch(flat, start)) for start in starts]
+
+    def _micro_batch(self, flat: dict[str, Any], start: int) -> dict[str, Any]:
+        stop = start + self._layout.micro_batch
+        return {key: x[start:stop] if isinstance(x, Tensor) and x.dim() else x for key, x in flat.items()}
 
     def _staged_loss(self, model: nn.Module, flat: dict[str, Any]) -> Tensor:
         inputs, target = tree_unflatten(list(flat.values()), self._structure)
@@ -273,21 +306,18 @@ class Parallel:
             waits = waits and bool(self._buckets or start or not is_ddp)  # its first reduction puts them in the buckets
             if self._uses_fsdp and not self._layout.zero:
                 root.set_requires_gradient_sync(not waits)
-            piece = {
-                key: x[start : start + size] if isinstance(x, Tensor) and x.dim() else x for key, x in flat.items()
-            }
             with root.no_sync() if waits and is_ddp else nullcontext():
-                loss = self._staged_loss(root, piece)
+                loss = self._staged_loss(root, self._micro_batch(flat, start))
                 (loss * size / self.local_batch).backward()  # type: ignore[no-untyped-call]
             losses.append(loss.detach())
         if isinstance(root, DistributedDataParallel):
             self._buckets = [(each, each.grad) for each in root.parameters() if each.grad is not None]
         return losses
 
-    def _pipelined(self, flat: dict[str, Any]) -> list[Tensor]:
+    def _pipelined(self, flat: dict[str, Any], run: Callable[..., Any] | None = None) -> list[Tensor]:
         losses: list[Tensor] = []
         unused = torch.zeros(self.local_batch, device=self.device)  # the last chunk computes the loss itself
-        self._schedule.step(target=unused, losses=losses, return_outputs=False, **flat)
+        (run or self._schedule.step)(target=unused, losses=losses, return_outputs=False, **flat)
         return losses
 
     def _finish_gradients(self) -> None:

@@ -13,14 +13,15 @@ from planner.errors import PlannerError
 from planner.files import source_of, to_json
 from planner.model.record import record_of
 from planner.plan.describe import layout_text, value_text
-from planner.plan.document import Plan
+from planner.plan.document import Plan, Prediction
 from planner.plan.store import assignment_of, load_plan
 from planner.workflows.inputs.profile import resolve_model
 from planner.workflows.inputs.resolve import Inputs, inputs_of, with_settings
-from planner.workflows.planning.estimate import step_of
+from planner.workflows.planning.estimate import estimate_plan, step_of
 from planner.workflows.planning.recommend import TOP, recommend_plan
 from planner.workflows.planning.to_plan import prediction_of
 
+GONE = "is gone."
 ROUNDING = 1e-7  # saved figures have nine digits
 
 
@@ -44,6 +45,26 @@ def check_plan(path: Path, tolerance: float, *, exact: bool) -> Verdict:
         versions = f"{saved.planner_version} made this plan, and {__version__} checks it"
         findings.insert(0, Finding("planner", f"{cause}: {versions}."))
     return Verdict(findings, fresh)
+
+
+def check_fit(path: Path) -> Verdict:
+    """Whether the plan's own layout launches and fits on its inputs as they now are. The fresh plan keeps it."""
+    saved = load_plan(path)
+    inputs, findings = _present_inputs(saved)
+    gone = [finding for finding in findings if finding.message.endswith(GONE)]
+    try:
+        fresh = estimate_plan(inputs)
+    except PlannerError as error:
+        return Verdict([*gone, Finding("launch", f"It no longer launches: {error}")], None)
+    if not fresh.prediction.fits:
+        return Verdict([*gone, _unfit(fresh.prediction)], None)
+    return Verdict(gone, fresh)
+
+
+def _unfit(prediction: Prediction) -> Finding:
+    if prediction.headroom_gib >= 0:
+        return Finding("fit", f"It does not fit: each host needs {prediction.host_memory_gib:,.0f} GiB.")
+    return Finding("fit", f"It does not fit: its headroom is {prediction.headroom_gib:.1f} GiB.")
 
 
 def _planners_doing(saved: Plan, *, inputs_changed: bool) -> set[str]:
@@ -85,7 +106,7 @@ def _present_inputs(saved: Plan) -> tuple[Inputs, list[Finding]]:
         if source is None:
             continue
         if not Path(source.path).is_file():
-            findings.append(Finding("input", f"The {part} file {source.path} is gone."))
+            findings.append(Finding("input", f"The {part} file {source.path} {GONE}"))
             if part == "model":
                 inputs = replace(inputs, model=replace(inputs.model, source=None))
             else:
@@ -126,7 +147,7 @@ def _repriced(saved: Plan, tolerance: float) -> Iterator[Finding]:
         yield Finding("launch", f"It no longer launches: {error}")
         return
     if not now.fits:
-        yield Finding("fit", f"It does not fit: its headroom is {now.headroom_gib:.1f} GiB.")
+        yield _unfit(now)
     for key in ("step_time_s", "peak_memory_gib"):
         old, new = getattr(saved.prediction, key), getattr(now, key)
         if abs(new - old) > tolerance * abs(old):

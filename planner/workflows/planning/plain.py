@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from planner.cost.confidence import comparison_error
 from planner.cost.step import Step
-from planner.plan.job import Choice
 from planner.plan.layout import Layout
 from planner.search.branch_and_bound import THOROUGH, Searcher
 from planner.search.trainers import Found, TrainerSearch
@@ -34,9 +34,9 @@ def plain_search(inputs: Inputs, search: TrainerSearch, best: Step) -> tuple[Tra
     return None
 
 
-def _plain_keys(inputs: Inputs) -> Iterator[dict[str, Choice | list[Choice]]]:
+def _plain_keys(inputs: Inputs) -> Iterator[dict[str, Any]]:
     """Whole copies first, and then shards over all ranks."""
-    keys = {key: getattr(Layout, key) for key in _AT_DEFAULTS} | {"recompute": ["none", "full"]}
+    keys: dict[str, Any] = {key: getattr(Layout, key) for key in _AT_DEFAULTS} | {"recompute": ["none", "full"]}
     yield keys | {"zero": 0}
     if inputs.cluster.devices > 1:
         yield keys | {"zero": [1, 2, 3], "shard_size": inputs.cluster.devices}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import gcd
+from typing import Any
 
 from planner.cluster.load import load_cluster
 from planner.cluster.spec import Cluster
@@ -13,10 +14,12 @@ from planner.cost.software import software_named
 from planner.cost.step import Step, price
 from planner.model.graph import Model
 from planner.model.shrink import shrunken
+from planner.plan.document import Plan
 from planner.plan.job import Job
 from planner.plan.layout import Assignment, Layout
 from planner.plan.split import split_text
 from planner.targets.pytorch.rules import PYTORCH
+from planner.targets.shared_rules import TRAINER_KEYS
 
 MAX_LOCAL_RANKS = 8
 SHORT_SEQ_LEN = 32
@@ -36,6 +39,20 @@ class StandIn:
 
 def _priced(model: Model, cluster: Cluster, job: Job, assignment: Assignment) -> Step:
     return price(Pricing(model, cluster, job, software_named(PYTORCH.software)), assignment)
+
+
+def without_kernels(plan: Plan) -> tuple[Plan, list[str]]:
+    """A fine-tuning plan less what only a GPU's libraries have, and those things in words. Its layout stays."""
+    job = plan.job
+    if not job.objective.fine_tunes:
+        return plan, []
+    plain: dict[str, Any] = {key: Job.model_fields[key].default for key in TRAINER_KEYS}
+    plain |= {"adapter": "lora"} if job.adapter == "qlora" else {}
+    plain |= {"optimizer": "adamw"} if job.updater.package or job.updater.step_copies else {}
+    left_out = [f"job.{key}={getattr(job, key)}" for key, value in plain.items() if getattr(job, key) != value]
+    left_out += ["the chunked loss"] * (plan.layout.loss == "chunked")
+    changes = {"job": job.model_copy(update=plain), "layout": replace(plan.layout, loss="plain")}
+    return plan.model_copy(update=changes), left_out
 
 
 def _short_batch(layout: Layout, micro_batches: int) -> int:

@@ -12,7 +12,7 @@ from planner.cost.step import Step
 from planner.errors import PlannerError
 from planner.plan.document import Plan
 from planner.runtime import require
-from planner.workflows.planning.scaled_down import StandIn, for_rehearsal, for_trial
+from planner.workflows.planning.scaled_down import StandIn, for_rehearsal, for_trial, without_kernels
 
 if TYPE_CHECKING:
     from planner.runtime.apply.parallel import Recipe
@@ -82,17 +82,18 @@ def verify(plan: Plan, timeout_s: float, progress: Callable[[float], None] = lam
     from planner.runtime.apply.parallel import recipe_of
     from planner.runtime.verify.launch import RankFailure, is_first_rank, launched_ranks, usable_gpus
 
+    plan, left_out = without_kernels(plan)
     recipe, launched = recipe_of(plan), launched_ranks()
     if launched and launched != plan.layout.devices:
         message = f"The plan is for {plan.layout.devices} ranks, but torchrun started {launched}."
         raise PlannerError("wrong_ranks", message, "Start that many, or run `planner verify` without torchrun.")
-    if plan.job.adapter != "none":
-        message = "The plan trains adapters, which only your own script adds to the model."
-        raise PlannerError("bad_value", message, "Verify its layout in a plan made with --set job.adapter=none.")
+    require("planner verify of adapters", *["peft"] * (plan.job.adapter != "none"))
     if plan.lossy:
         message = f"The plan uses {plan.lossy.method}, whose results differ from one process's by design."
         raise PlannerError("bad_value", message, "Verify its layout in a plan made without --allow.")
     result = Verified()
+    if left_out:
+        result.notes.append(f"Plain PyTorch ran it without {', '.join(left_out)}, so that part is unchecked.")
     small = for_trial(recipe.graph, recipe.job, recipe.assignment, keep_ranks=bool(launched), gpus=usable_gpus())
     try:
         if small:

@@ -60,6 +60,8 @@ class Sweep(Record):
     cheapest: int | None = Field(
         description="of those within the deadline; without prices, by hours of one kind of device"
     )
+    largest_key: str | None = Field(None, description="of --largest: each point is at the most of it that fits")
+    largest: int | None = Field(None, description="the most of that key at any point; null if nothing fits")
 
 
 def answered(model: str, keys: list[str], points: Sequence[Point], deadline_days: float | None) -> Sweep:

@@ -23,6 +23,7 @@ from planner.pool import run_all
 from planner.workflows.inputs.resolve import COUNTS, Inputs, Settings, gather_inputs, model_or_plan, split_key
 from planner.workflows.planning.budget import budget_of
 from planner.workflows.planning.replan import Replanner
+from planner.workflows.sweep.largest import KEYS, largest_at
 from planner.workflows.sweep.summary import Point, Sweep, answered
 
 MAX_POINTS = 1000
@@ -50,17 +51,33 @@ def sweep(
     over: Sequence[tuple[str, str]],
     deadline: str | None,
     report: Callable[[float], None],
+    largest: str | None = None,
 ) -> Sweep:
-    """`over` holds keys with their comma-separated values. The last key varies fastest."""
-    axes, deadline_days = axes_of(over), None if deadline is None else days_of(deadline)
+    """`over` holds keys with their comma-separated values. The last key varies fastest.
+
+    Each point is planned at the most of the key `largest` that fits there.
+    """
+    axes = axes_of(over) if over or not largest else []
+    largest = largest and _largest_key(largest, axes)
+    deadline_days = None if deadline is None else days_of(deadline)
     keys, source = [axis.key for axis in axes], model_or_plan(model)
     if cluster is None and "cluster" not in keys and isinstance(source, Model):
         raise PlannerError("missing_cluster", "No cluster was given.", "Add --cluster C, or --over cluster=A,B.")
-    replaced = {*keys, *(_SIZES if _SIZES & set(keys) else ())}
+    replaced = {*keys, largest, *(_SIZES if _SIZES & set(keys) else ())}
     settings = {key: value for key, value in settings.items() if _full_key(key) not in replaced}
     base = load_cluster(cluster) if cluster else None
     places = [dict(zip(keys, values, strict=True)) for values in product(*(axis.values for axis in axes))]
-    jobs = [_inputs(source, base, settings, {a.key: a.values[at[a.key]] for a in axes}) for at in places]
+    changes = [{axis.key: axis.values[at[axis.key]] for axis in axes} for at in places]
+
+    def inputs_at(change: dict[str, Any], more: dict[str, Any]) -> Inputs | PlannerError:
+        return _inputs(source, base, settings, change | more)
+
+    if largest:
+        keys.append(largest)
+        for at, change in zip(places, changes, strict=True):
+            change |= largest_at(largest, partial(inputs_at, change))
+            at[largest] = change[largest]
+    jobs = [inputs_at(change, {}) for change in changes]
     if not (legal := [each for each in jobs if isinstance(each, Inputs)]):
         raise next(each for each in jobs if isinstance(each, PlannerError))
     if deadline_days and not legal[0].job.tokens:
@@ -69,7 +86,20 @@ def sweep(
     if all(point.status == "illegal" for point in points):
         reasons = "".join(f"\n  {reason}" for reason in dict.fromkeys(point.reason for point in points))
         raise PlannerError("illegal_layout", f"No point of the sweep is legal.{reasons}", "Give other values.")
-    return answered(legal[0].model.name, keys, points, deadline_days)
+    result = answered(legal[0].model.name, keys, points, deadline_days)
+    if not largest:
+        return result
+    most = max((point.at[largest] for point in points if point.prediction), default=None)
+    return result.model_copy(update={"largest": most, "largest_key": largest, "series": []})
+
+
+def _largest_key(typed: str, axes: Sequence[Axis]) -> str:
+    key = next((key for key in KEYS if typed.strip().lower().replace("-", "_") in (key, key.partition(".")[2])), None)
+    if key is None:
+        raise PlannerError("bad_value", f"--largest is '{typed}'.", "Use seq_len or micro_batch.")
+    if any(axis.key == key for axis in axes):
+        raise PlannerError("bad_usage", f"--over and --largest both name {typed}.", "Keep one of them.")
+    return key
 
 
 def axes_of(over: Sequence[tuple[str, str]]) -> list[Axis]:
