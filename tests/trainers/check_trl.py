@@ -25,6 +25,7 @@ from checking import check_all, same
 from stepping import free_port
 
 PAIRS = [("The cat", " sat on the mat.", " mat the on."), ("A dog", " ran to the park.", " park ran a.")] * 2
+TIMEOUT_S = 400
 LONG = " ".join(["the cat sat on the mat"] * 400)  # more tokens than the plan's length
 
 
@@ -82,7 +83,9 @@ def launched(case, *arguments):
     given = {"PATH": os.pathsep.join((str(tools), str(Path(sys.executable).parent), os.environ["PATH"]))}
     command = ["bash", case.folder / "launch.sh", "--use_cpu", "--ddp_backend", "gloo", "--logging_steps", "1"]
     given["MASTER_PORT"] = free_port()
-    done = subprocess.run([*command, *arguments], env=os.environ | given, capture_output=True, text=True)
+    done = subprocess.run(
+        [*command, *arguments], env=os.environ | given, capture_output=True, text=True, timeout=TIMEOUT_S
+    )
     assert done.returncode == 0, done.stderr[-3000:]
     state = json.loads((case.folder / "output" / "checkpoint-4" / "trainer_state.json").read_text())
     return [entry["loss"] for entry in state["log_history"] if "loss" in entry]
