@@ -26,6 +26,14 @@ from stepping import free_port
 
 PAIRS = [("The cat", " sat on the mat.", " mat the on."), ("A dog", " ran to the park.", " park ran a.")] * 2
 TIMEOUT_S = 400
+# At the end, DDP can free a gloo group whose thread still waits for the GIL, and hang. A pause lets it end.
+GENTLE_EXIT = """
+import os, time
+if "RANK" in os.environ:
+    import torch.distributed as dist
+    destroy = dist.destroy_process_group
+    dist.destroy_process_group = lambda *group: (time.sleep(1), destroy(*group))
+"""
 LONG = " ".join(["the cat sat on the mat"] * 400)  # more tokens than the plan's length
 
 
@@ -82,7 +90,8 @@ def launched(case, *arguments):
     (tools / "torchrun").write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m torch.distributed.run "$@"\n')
     given = {"PATH": os.pathsep.join((str(tools), str(Path(sys.executable).parent), os.environ["PATH"]))}
     command = ["bash", case.folder / "launch.sh", "--use_cpu", "--ddp_backend", "gloo", "--logging_steps", "1"]
-    given["MASTER_PORT"] = free_port()
+    (tools / "sitecustomize.py").write_text(GENTLE_EXIT)
+    given |= {"MASTER_PORT": free_port(), "PYTHONPATH": str(tools)}
     done = subprocess.run(
         [*command, *arguments], env=os.environ | given, capture_output=True, text=True, timeout=TIMEOUT_S
     )
