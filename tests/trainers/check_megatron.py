@@ -43,7 +43,7 @@ def flags_of(words):
         else:
             values.append(literal(word))
     return {
-        RENAMED.get(name, name): values if name == "recompute_modules" else values[0] if values else True
+        RENAMED.get(name, name): values if name.endswith("_modules") else values[0] if values else True
         for name, values in found.items()
     }
 
