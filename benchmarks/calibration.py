@@ -12,7 +12,8 @@ from pathlib import Path
 from statistics import mean, median
 
 from planner.cluster.spec import Calibration
-from planner.workflows.measurements.calibrate import TimedRun, fitted_scales
+from planner.workflows.measurements.calibrate import fitted_scales
+from planner.workflows.measurements.fit_runs import TimedRun
 from planner.workflows.measurements.runs import read_rows, run_of
 
 FLOOR = 0.10  # median error after calibration, as the mean over sources

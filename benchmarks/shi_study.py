@@ -23,7 +23,8 @@ from planner.cost.step import price
 from planner.workflows.compare.compare import Setup, replicas_of
 from planner.workflows.compare.methods import METHODS
 from planner.workflows.inputs.resolve import gather_inputs
-from planner.workflows.measurements.calibrate import TimedRun, fitted_scales
+from planner.workflows.measurements.calibrate import fitted_scales
+from planner.workflows.measurements.fit_runs import TimedRun
 from planner.workflows.measurements.runs import run_of
 
 FLOORS = {"as built in": 0.15, "calibrated on all three rates": 0.10, "calibrated on each model's rate": 0.10}

@@ -20,7 +20,7 @@ from .streams import open_streams
 # Each module has `command`, a function or a group. They import the library inside it, to keep `--help` quick.
 COMMANDS = (
     "recommend", "estimate", "check", "export", "explain", "profile", "collectives", "cluster", "calibrate",
-    "compare", "sweep", "colocate", "verify", "list",
+    "tune", "compare", "sweep", "colocate", "verify", "list",
 )  # fmt: skip
 
 _BAD_PATH = (errno.EACCES, errno.ENAMETOOLONG, errno.ELOOP)  # even asking whether such a file exists fails

@@ -13,7 +13,9 @@ from . import flags, options
 
 
 def command(
-    files: Annotated[list[Path], Argument(metavar="FILE", help="nccl-tests logs, and runs as JSON lines or CSV.")],
+    files: Annotated[
+        list[Path], Argument(metavar="FILE", help="nccl-tests logs, runs as JSON lines or CSV, or a plan and its logs.")
+    ],
     cluster: options.Cluster = None,
     nodes: options.Nodes = None,
     devices_per_node: options.DevicesPerNode = None,

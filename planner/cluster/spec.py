@@ -32,7 +32,7 @@ _AsTyped = BeforeValidator(_choice)
 
 
 class Calibration(Record):
-    """Fitted by `calibrate` or `cluster probe`. Each scale multiplies a time, so above 1 is slower than the model."""
+    """Fitted by `calibrate` or `cluster probe`. A scale multiplies a time or a size, so above 1 is worse."""
 
     compute_scale: float = Field(1, ge=0.01, le=100, description="the time of kernels")
     host_scale: float = Field(1, ge=0.01, le=100, description="the host's work to launch kernels")
@@ -45,6 +45,9 @@ class Calibration(Record):
     all_to_all_scale: float = Field(1, ge=0.01, le=100, description="all-to-all's time per byte")
     send_recv_scale: float = Field(1, ge=0.01, le=100, description="a send's time per byte")
     memory_offset_gib: float = Field(0, ge=-64, le=64, description="added to each device's peak")
+    activation_scale: float = Field(1, ge=0.1, le=100, description="the memory of activations and temporaries")
+    state_scale: float = Field(1, ge=0.1, le=100, description="the memory of weights, gradients and the optimizer")
+    memory_spread: float = Field(0, ge=0, le=2, description="the error that is left in a peak; 0 if none was fitted")
 
 
 class NodeGroup(Record):

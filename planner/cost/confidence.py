@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from math import exp, hypot, sqrt
 
+from planner.cluster.spec import Calibration
 from planner.cost.layer.operators import kind_of
 from planner.cost.step import Step
+from planner.plan.job import Job
 
 STEADY_CAUSES = ("compute", "recompute", "bubble", "imbalance", "optimizer", "stragglers")
 # The extent of the measured runs in docs/accuracy.md.
@@ -15,6 +17,7 @@ VALIDATED_DEVICES = 3072
 VALIDATED_SEQ_LEN = 262_144
 LEAST_COMPARISON_ERROR = 0.08  # of the step: our error on the measured runs (docs/accuracy.md)
 CAVEAT_SPREAD = 0.12  # added in quadrature for each caveat: about the error on a source that is left out of the fit
+MEMORY_SPREAD = 0.12  # of a peak, in logarithms, before any calibration
 
 
 def caveats(step: Step) -> Iterator[str]:
@@ -71,3 +74,13 @@ def comparison_error(one: Step, other: Step) -> float:
     """The share by which two steps of one job must differ to be told apart. Errors that they have in common cancel."""
     exposed = one.pricing.constants.exposed_spread * (exposed_share(one) - exposed_share(other))
     return hypot(LEAST_COMPARISON_ERROR, exposed)
+
+
+def memory_spread(calibration: Calibration) -> float:
+    """The usual error of a predicted peak, in logarithms."""
+    return calibration.memory_spread or MEMORY_SPREAD
+
+
+def memory_margin(job: Job, calibration: Calibration) -> float:
+    """The share of memory to leave free: the job's, or the error that a calibration has left if that is wider."""
+    return max(job.memory_margin, round(1 - exp(-calibration.memory_spread), 2)) if job.memory_margin else 0

@@ -82,10 +82,10 @@ class Workload:
         self.can_overlap_tp = not (software.transformer_engine and is_latent)
         self.needs_one_queue = software.transformer_engine and cluster.device.architecture != "blackwell"
 
-        # The allocator's reserve over the activations in it, and over the state.
+        # The allocator's reserve over the activations that we count, and over the state.
         steadiness = self.constants.engine_slack if software.transformer_engine else 1
-        self.activation_reserve = 1 + self.constants.slack * steadiness
-        self.state_reserve = 1 + self.constants.state_slack * steadiness
+        self.activation_reserve = (1 + self.constants.slack * steadiness) * self.calibration.activation_scale
+        self.state_reserve = (1 + self.constants.state_slack * steadiness) * self.calibration.state_scale
 
         host_scale = self.calibration.host_scale
         self.collective_launch_s = self.constants.collective_launch_s * host_scale

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
 
-from planner.cluster.spec import Cluster
+from planner.cluster.spec import Calibration, Cluster
 from planner.files import Record
 from planner.model.record import ModelRecord
 from planner.plan.activations import Recompute
@@ -155,6 +155,38 @@ class Imported(Record):
     shortcut: Shortcut | None = None
 
 
+class Trial(Record):
+    """One real run of the plan's job."""
+
+    layout: Layout
+    predicted_step_time_s: float = Field(gt=0, description="before it ran")
+    predicted_memory_gib: dict[str, float] = Field(description="the same for the peak: allocated, reserved and device")
+    step_time_s: float | None = Field(None, gt=0, description="the median of its steady steps")
+    peak_memory_gib: float | None = Field(None, gt=0)
+    memory_kind: Literal["allocated", "reserved", "device"] | None = None
+    memory_is_bound: bool = Field(False, description="whether the peak was at least that, as when it was cut short")
+    oom: bool = False
+    error: str | None = Field(None, description="why it gave no time, if not for memory")
+    log: str | None = None
+    notes: list[str] = Field([], description="what its log puts in doubt")
+    stages: list[Stage] = Field([], description="empty if the layout alone says what each layer does")
+
+
+class Tuned(Record):
+    """What `tune` has learnt. The plan's cluster holds the corrected model."""
+
+    trials: list[Trial]
+    verdict: Literal["keep", "try", "out-of-memory"] = Field(
+        description="the plan is the best trial; is untried and likely to beat it; or is untried, as none has fitted"
+    )
+    best: int | None = Field(description="the index of the fastest trial")
+    rival: Layout | None = Field(description="the most promising untried layout")
+    gain: float | None = Field(description="the share by which it is predicted to beat the best trial")
+    gain_error: float | None = Field(description="one standard deviation of that")
+    reshard: list[str] = Field(description="the changed keys for which a checkpoint must be resharded")
+    calibration_before: Calibration
+
+
 class Plan(Record):
     format: Literal[1] = 1
     planner_version: str
@@ -175,3 +207,9 @@ class Plan(Record):
     advice: list[Advice] = Field([], description="changes of the inputs that are clearly faster")
     imported: Imported | None = Field(None, description="null unless it was read with `estimate --from`")
     notes: list[str] = Field([], description="assumptions and warnings, as sentences")
+    tuned: Tuned | None = Field(None, description="absent unless `tune` made the plan")
+
+    @model_serializer(mode="wrap")
+    def _without_absent(self, serialise: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]  # a type would replace the schema
+        keys: dict[str, Any] = serialise(self)
+        return {key: value for key, value in keys.items() if key != "tuned" or value is not None}

@@ -69,7 +69,7 @@ def test_what_nvidia_smi_showed_sets_the_memory_offset(cli, tmp_path):
         (HEADER + "gpt2,1,1024,64,1,1,1\ngpt2,1,1024,64,1,1,-3\n", "runs.csv, line 3: step_time_s is -3"),
         (HEADER + "gpt2,1,1024,64,3,1,1\n", "runs.csv, line 2: tp × pp × cp"),
         (HEADER.replace("step_time_s", "step_tme_s") + "gpt2,1,1024,64,1,1,1\n", "Did you mean 'step_time_s'"),
-        (HEADER + "gpt2,1,1024,64,1,1,OOM\n", "no measurement to fit"),
+        (HEADER + "gpt2,1,1024,64,1,1,\n", "no measurement to fit"),
         ("SwitchName=a Nodes=n1\n", "planner cluster import"),
     ],
 )

@@ -194,12 +194,16 @@ def _memory_bytes(
         held_bytes = 0
         working_bytes = sum(count * state.step_bytes for count, state in states)
         slack_bytes = at_step_bytes - resident_bytes - working_bytes
+    # The reserves hold a calibration's scales, and what those add is tensors and not slack.
+    activation_scale = pricing.calibration.activation_scale
+    state_scale = pricing.calibration.state_scale
+    slack_bytes -= (activation_scale - 1) * (held_bytes + working_bytes) + (state_scale - 1) * resident_bytes
     return {
-        "weights": max(0, resident_bytes - gradient_bytes - optimizer_bytes),
-        "gradients": gradient_bytes + overhead.bucket_bytes,
-        "optimizer": optimizer_bytes,
-        "activations": held_bytes,
-        "temporaries": working_bytes,
+        "weights": state_scale * max(0, resident_bytes - gradient_bytes - optimizer_bytes),
+        "gradients": state_scale * gradient_bytes + overhead.bucket_bytes,
+        "optimizer": state_scale * optimizer_bytes,
+        "activations": activation_scale * held_bytes,
+        "temporaries": activation_scale * working_bytes,
         "slack": overhead.slack_bytes + slack_bytes,
         "context": overhead.outside_bytes,
     }

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict
 from typing import Any
 
+from planner.cluster.spec import Calibration
 from planner.report import text
 from planner.workflows.measurements.calibrate import Calibrated
 
@@ -23,6 +24,12 @@ def calibration_document(result: Calibrated) -> dict[str, Any]:
 
 
 def show_calibration(result: Calibrated) -> None:
+    if result.fits:
+        _show_errors(result)
+    show_scales(result.before, result.cluster.calibration)
+
+
+def _show_errors(result: Calibrated) -> None:
     for kind, name in (("run", "Step time"), ("collective", "Collective time")):
         if count := sum(fit.kind == kind for fit in result.fits):
             before, after = result.errors(kind)
@@ -38,8 +45,11 @@ def show_calibration(result: Calibrated) -> None:
     text.table(["measurement", "", "before", "after"], rows, right=(2, 3))
     if hidden := len(result.fits) - len(worst):
         text.paragraph(f"and {hidden} more with smaller errors", "  ")
-    text.heading("Calibration (a scale above 1 is slower than the model)")
-    pairs = zip(result.before, result.cluster.calibration, strict=True)
+
+
+def show_scales(before: Calibration, after: Calibration) -> None:
+    text.heading("Calibration (a scale above 1 is slower or larger than the model)")
+    pairs = zip(before, after, strict=True)
     if moved := [[key, f"{new:.3g}", f"was {old:.3g}"] for (key, old), (_, new) in pairs if new != old]:
         text.table(["", "", ""], moved)
     else:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from planner.cluster.spec import Cluster
 from planner.errors import PlannerError
 from planner.model.config import model_from_config
 from planner.model.graph import Model
@@ -92,7 +93,7 @@ def withheld(plan: Plan, imported: Imported) -> Plan:
 
 
 def price_job(
-    path: Path, model: str | None, cluster: str | None, settings: Settings, supplied: Supplied | None = None
+    path: Path, model: str | None, cluster: str | Cluster | None, settings: Settings, supplied: Supplied | None = None
 ) -> tuple[Plan, Inputs, Reading]:
     """The job's plan, its inputs, and the reading with the doubts that the user's flags leave.
 

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import ConfigDict, Field
 
+from planner.cluster.load import changed
 from planner.cluster.local import device_for
 from planner.cluster.nccl_tests import read_tables
 from planner.cluster.nvidia_smi import read_node, without_colours
@@ -20,24 +21,27 @@ from planner.cost.network.collectives import bus_factor
 from planner.cost.network.span import Span, calibrated
 from planner.errors import PlannerError
 from planner.files import Record, read_text, validate
+from planner.plan.document import Plan
+from planner.targets.megatron.read.log import argument_tables
+from planner.workflows.existing_job.price import price_job
+from planner.workflows.inputs.resolve import saved_plan
 from planner.workflows.measurements.cluster_import import sweep_of
 from planner.workflows.measurements.collective_runs import SizeSweep, predict_us, read_sweep, spread_span
 from planner.workflows.measurements.fit import fit_scales
+from planner.workflows.measurements.fit_runs import TimedRun, fit_runs, run_of_trial
+from planner.workflows.measurements.logs.read import is_log
+from planner.workflows.measurements.logs.trials import read_trials
 from planner.workflows.measurements.rows import read_rows
-from planner.workflows.measurements.runs import Run, doubts, run_of
-from planner.workflows.planning.to_plan import prediction_of
+from planner.workflows.measurements.runs import doubts, run_of
 
 # How far a cluster's scale usually lies from the model's, and a measurement from a calibrated model: in logarithms.
 LINK_SPREADS = {
     "intra_node_scale": 0.3, "intra_node_latency_scale": 0.5, "network_scale": 0.5, "network_latency_scale": 0.5,
 }  # fmt: skip
-RUN_SPREADS = {"compute_scale": 0.15, "host_scale": 0.2, "intra_node_scale": 0.1, "network_scale": 0.2}
-SWEEP_NOISE, RUN_NOISE = 0.05, 0.03
-LUCK = 0.2  # a run that beats the model by this much counts double
+SWEEP_NOISE = 0.05
 LARGE_BYTES = 2**24  # from here on a time says more about bandwidth than about latency
 SUSPECT = 1.5  # a link that is so many times slower or faster than its specification gets a warning
 UNEXPLAINED = 0.2  # a run that is still so far off gets a warning
-MOST_RUNS = 40  # more add little to four scales, and each is priced dozens of times
 
 
 class _Measured(Record):
@@ -58,19 +62,6 @@ class TimedSweep(NamedTuple):
         """Predicted over measured."""
         span = calibrated(self.span, scales)
         return [ours / real for ours, real in zip(predict_us(span, self.sweep), self.sweep.measured_us, strict=True)]
-
-
-class TimedRun(NamedTuple):
-    where: str
-    run: Run
-    step_time_s: float
-    device_memory_gib: float | None = None  # as nvidia-smi showed it
-
-    def under(self, scales: Calibration) -> Run:
-        return replace(self.run, cluster=self.run.cluster.model_copy(update={"calibration": scales}))
-
-    def ratios(self, scales: Calibration) -> list[float]:
-        return [self.under(scales).step().time_s / self.step_time_s]
 
 
 @dataclass
@@ -98,16 +89,24 @@ class Calibrated:
     fits: list[Fit]
     warnings: list[str]
 
-    def errors(self, kind: str = "") -> tuple[float, float]:
-        """The median before and after, over the fits of one kind or of both."""
-        fits = [fit for fit in self.fits if fit.kind == kind or not kind]
+    def errors(self, kind: str = "") -> tuple[float, float] | tuple[None, None]:
+        """The median before and after, over the fits of one kind or of both; None if nothing was timed."""
+        if not (fits := [fit for fit in self.fits if fit.kind == kind or not kind]):
+            return None, None
         return median(fit.error_before for fit in fits), median(fit.error_after for fit in fits)
 
 
 def read_measurements(paths: Sequence[Path], cluster: Cluster) -> Measurements:
     found = Measurements()
+    logs: list[tuple[Plan | None, list[Path]]] = [(None, [])]  # each plan, with the logs that follow it
     for path in dict.fromkeys(paths):
         text = without_colours(read_text(path))
+        if '"planner_version"' in text and (plan := saved_plan(path)):
+            logs.append((plan, []))
+            continue
+        if path.suffix.lower() not in (".csv", ".tsv", ".jsonl") and is_log(text):
+            logs[-1][1].append(path)
+            continue
         tables = read_tables(text, str(path))
         if not tables and (read_node(text, str(path)) or read_switches(text, str(path), [])):
             found.warnings.append(f"{path}: not used, as it holds no times. `planner cluster import` reads it.")
@@ -119,9 +118,12 @@ def read_measurements(paths: Sequence[Path], cluster: Cluster) -> Measurements:
                 _add_sweep(found, table.where, cluster, sweep)
         for where, row in () if tables else read_rows(path):
             _add_row(found, where, cluster, row)
+    for plan, own in logs:
+        if own:
+            _add_logs(found, cluster, plan, own)
     if not (found.sweeps or found.runs):
         message = " ".join(["There is no measurement to fit.", *found.warnings[:3]])
-        remedy = "Pass nccl-tests logs of two or more ranks, or runs with measured.step_time_s."
+        remedy = "Pass nccl-tests logs of two or more ranks, a plan and its logs, or runs with measured.step_time_s."
         raise PlannerError("no_measurements", message, remedy)
     return found
 
@@ -155,7 +157,7 @@ def _add_row(found: Measurements, where: str, cluster: Cluster, row: Mapping[str
             return _add_sweep(found, where, cluster, sweep)
         return found.warnings.append(f"{where}: not used, as it times no link.")
     measured = validate(_Measured, row.get("measured") or {}, where)
-    if not measured.step_time_s or measured.oom:
+    if not (measured.step_time_s or measured.oom):
         return found.warnings.append(f"{where}: not used, as it has no step time.")
     try:
         run = run_of(row, cluster)
@@ -165,14 +167,33 @@ def _add_row(found: Measurements, where: str, cluster: Cluster, row: Mapping[str
     if isinstance(device, str) and _family(device.lower()) not in _families(cluster):
         found.warnings.append(f"{where}: the run was on {device}, not {cluster.device.name}.")
     found.warnings.extend(f"{where}: {doubt}" for doubt in doubts(row))
-    memory_gib = measured.peak_memory_gib if measured.memory_kind == "device" else None
-    return found.runs.append(TimedRun(where, run, measured.step_time_s, memory_gib))
+    peak_gib = measured.peak_memory_gib if measured.memory_kind else None
+    time_s = None if measured.oom else measured.step_time_s
+    return found.runs.append(
+        TimedRun(where, run, time_s, peak_gib, measured.memory_kind or "device", bool(measured.oom))
+    )
 
 
-def _run_score(ratio: float) -> float:
-    """A fault can slow a run but never speed it, so a run that beats the model by far is the one to believe."""
-    error = math.log(ratio)
-    return error * (1 + max(0, error) / LUCK) / RUN_NOISE
+def _add_logs(found: Measurements, cluster: Cluster, plan: Plan | None, paths: Sequence[Path]) -> None:
+    """The runs in training logs. Without a plan, a log must itself describe its job, as Megatron's does."""
+    if plan is None:
+        for path in paths:
+            _add_logs(found, cluster, _plan_in(path, cluster), [path])
+        return
+    if _family(plan.cluster.device.name) not in _families(cluster):
+        found.warnings.append(f"{paths[0]}: the plan is for {plan.cluster.device.name}, not {cluster.device.name}.")
+    sized = changed(cluster, nodes=plan.cluster.nodes, devices_per_node=plan.cluster.devices_per_node)
+    for trial in read_trials(plan, paths):
+        timed = run_of_trial(plan, trial)
+        found.runs.append(timed._replace(run=replace(timed.run, cluster=sized)))
+        found.warnings.extend(f"{trial.log}: {note}." for note in trial.notes)
+
+
+def _plan_in(path: Path, cluster: Cluster) -> Plan:
+    if not any("micro_batch_size" in table for _, table in argument_tables(read_text(path))):
+        message = f"{path} is a training log, and does not say what job it ran."
+        raise PlannerError("missing_key", message, "Name the job's plan before it: planner calibrate PLAN LOG.")
+    return price_job(path, None, cluster, {})[0]
 
 
 def fitted_scales(start: Calibration, sweeps: Sequence[TimedSweep], runs: Sequence[TimedRun]) -> Calibration:
@@ -186,17 +207,7 @@ def fitted_scales(start: Calibration, sweeps: Sequence[TimedSweep], runs: Sequen
         return [math.log(ratio) / SWEEP_NOISE / (1 if size >= LARGE_BYTES else 4) for size, ratio in points]
 
     scales = fit_scales(start, links, sweep_scores) if sweeps else start
-    if not (runs := runs[:: math.ceil(len(runs) / MOST_RUNS) or 1]):
-        return scales
-    rest = {key: spread for key, spread in RUN_SPREADS.items() if key not in links}
-    scales = fit_scales(scales, rest, lambda trial: [_run_score(run.ratios(trial)[0]) for run in runs])
-    gaps_gib = [
-        run.device_memory_gib - prediction_of(run.under(scales).step()).peak_memory_gib
-        for run in runs
-        if run.device_memory_gib
-    ]
-    offset_gib = scales.memory_offset_gib + (median(gaps_gib) if gaps_gib else 0)
-    return scales.model_copy(update={"memory_offset_gib": round(min(64, max(-64, offset_gib)), 2)})
+    return fit_runs(scales, runs, known=links).calibration if runs else scales
 
 
 def _link_warning(timed: TimedSweep) -> str:
@@ -223,15 +234,21 @@ def calibrate(cluster: Cluster, found: Measurements) -> Calibrated:
     def errors(each: TimedSweep | TimedRun) -> list[float]:
         return [median(abs(ratio - 1) for ratio in each.ratios(scales)) for scales in (before, after)]
 
+    timed = [run for run in found.runs if run.step_time_s]
     fits = [Fit(s.where, "collective", f"{s.sweep.op} on {s.sweep.ranks} ranks", *errors(s)) for s in found.sweeps]
-    fits += [Fit(r.where, "run", f"{r.run.model.name} on {r.run.cluster.devices}", *errors(r)) for r in found.runs]
+    fits += [Fit(r.where, "run", f"{r.run.model.name} on {r.run.cluster.devices}", *errors(r)) for r in timed]
     warnings = found.warnings + [warning for each in found.sweeps if (warning := _link_warning(each))]
     if odd := [fit for fit in fits if fit.kind == "run" and fit.error_after > UNEXPLAINED]:
         worst = max(odd, key=lambda fit: fit.error_after)
         warnings.append(
-            f"{len(odd)} of {len(found.runs)} runs disagree with the rest ({worst.where} is still "
+            f"{len(odd)} of {len(timed)} runs disagree with the rest ({worst.where} is still "
             f"{worst.error_after:.0%} off), so this fit may predict worse than none. Time them again, or drop them."
         )
+    warnings += [
+        f"{run.where} ran out of memory, yet the corrected model has it fit: the cause is not understood."
+        for run in found.runs
+        if run.oom and run.under(after).step().fits()
+    ]
     if not 1 / SUSPECT <= after.compute_scale <= SUSPECT:
         warnings.append(
             f"Kernels were fitted at {after.compute_scale:.2g} times the model's time. Check the runs' device, "

@@ -76,6 +76,16 @@ def estimate_plan(inputs: Inputs) -> Plan:
     raise joint_refusal(refusals)
 
 
+def with_layout_keys(plan: Plan, keys: Mapping[str, Any]) -> Plan:
+    """The plan priced afresh under its own trainer, with these keys changed and those that follow from them."""
+    inputs = inputs_of(plan)
+    if not keys:
+        return plan_of(inputs, plan.trainer, _priced_again(inputs, plan))
+    unpinned = plan.model_copy(update={"job": inputs.job.model_copy(update={"fix": {}})})
+    job = inputs.job.model_copy(update={"fix": dict(keys)})
+    return estimate_plan(replace(inputs, job=job, plan=unpinned, trainer=plan.trainer))
+
+
 def refuse_doubted(saved: Plan | None) -> None:
     """A plan that was saved without a verdict gets none when it is priced again."""
     if saved and saved.imported and saved.imported.doubts:

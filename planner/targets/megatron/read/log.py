@@ -24,7 +24,7 @@ def read_megatron_log(source: Source) -> Reading | None:
     if source.is_config or "..." not in source.text:
         return None
     text = source.text.replace("\xa0", " ")  # as a log that was copied from a page has them
-    tables = [(start, table) for start, table in _tables(text) if "micro_batch_size" in table]
+    tables = [(start, table) for start, table in argument_tables(text) if "micro_batch_size" in table]
     if not tables:
         return None
     start, table = tables[-1]
@@ -33,7 +33,7 @@ def read_megatron_log(source: Source) -> Reading | None:
     if not table.keys() >= {"tensor_model_parallel_size", "world_size"}:
         message = f"{source.path}: the table of Megatron's arguments is cut short, before world_size."
         raise PlannerError("malformed_file", message, "Copy the log up to the line 'end of arguments'.")
-    values = {name: value.strip("[]'") for name, value in table.items() if value != "None" and name not in _DERIVED}
+    values = given_arguments(table)
     if vocabulary := _VOCABULARY.search(text, start):
         values["vocab_size"] = vocabulary[1]
     reading = read_settings(values, str(source.path))
@@ -44,7 +44,12 @@ def read_megatron_log(source: Source) -> Reading | None:
     return reading
 
 
-def _tables(text: str) -> list[tuple[int, dict[str, str]]]:
+def given_arguments(table: dict[str, str]) -> dict[str, str]:
+    """The rows that a user can set and that have a value."""
+    return {name: value.strip("[]'") for name, value in table.items() if value != "None" and name not in _DERIVED}
+
+
+def argument_tables(text: str) -> list[tuple[int, dict[str, str]]]:
     """Each table with its place in the text. The dotted rows that other libraries log after it are left out."""
     starts = [0, *(heading.start() for heading in re.finditer("- arguments -", text))]
     parts = (text[start:end].partition("end of arguments")[0] for start, end in pairwise([*starts, len(text)]))

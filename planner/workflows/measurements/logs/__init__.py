@@ -1,0 +1,1 @@
+"""What a training run printed: its job, its layout, its step time, its memory, and whether it ran out."""
