@@ -32,7 +32,7 @@ def train(folder: Path) -> None:
     from planner.runtime import example, parallelize
 
     medians_s = []
-    for number in range(len(LAYOUTS)):
+    for number in range(len(list(folder.glob("[0-9]*.json")))):
         plan = load_plan(folder / f"{number}.json")
         model, batch = example(plan)
         parallel = parallelize(model, plan)

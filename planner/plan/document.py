@@ -176,8 +176,8 @@ class Tuned(Record):
     """What `tune` has learnt. The plan's cluster holds the corrected model."""
 
     trials: list[Trial]
-    verdict: Literal["keep", "try", "out-of-memory"] = Field(
-        description="the plan is the best trial; is untried and likely to beat it; or is untried, as none has fitted"
+    verdict: Literal["keep", "try", "out-of-memory", "out-of-trials"] = Field(
+        description="keep and out-of-trials: the plan is the best trial; the others: it is untried"
     )
     best: int | None = Field(description="the index of the fastest trial")
     rival: Layout | None = Field(description="the most promising untried layout")

@@ -29,6 +29,9 @@ def _verdict(plan: Plan, tuned: Tuned) -> str:
     if tuned.verdict == "try":
         return f"Try next: {_changes(best.layout, plan.layout)}. It is predicted to be {gain or 'about as fast'}."
     ran = f"trial {tuned.best + 1} takes {text.seconds(best.step_time_s or 0)} a step"
+    if tuned.verdict == "out-of-trials" and tuned.rival:
+        rival = layout_text(tuned.rival, brief=True)
+        return f"The trials are used up: {ran}. With more, {rival} is next, predicted to be {gain or 'about as fast'}."
     if gain and tuned.rival:
         rival = layout_text(tuned.rival, brief=True)
         return f"Good enough: {ran}. {rival} is predicted to be {gain}, which is too little to rely on."

@@ -83,6 +83,7 @@ def deepspeed_config(case: Case, assignment: Assignment) -> dict[str, Any]:
     if job.optimizer not in ("adamw", "muon"):
         config["zero_allow_untested_optimizer"] = True
     if layout.pp > 1:
+        config["steps_per_print"] = 10  # or the pipeline engine prints no step time
         config["pipeline"] = {
             "stages": layout.pp,
             "partition": SPLIT_PREFIX + "/".join(map(str, assignment.blocks)),

@@ -62,6 +62,18 @@ def write_folder(folder: Path, launch: LaunchFiles, *, slurm: bool, inputs: Iter
     return Written(sorted(files), sorted(kept), removed, unfilled)
 
 
+def edited_files(folder: Path) -> list[str]:
+    """The files of an export that the user has changed. Without a manifest, even the launcher is the user's."""
+    hashes = {LAUNCH_FILE: []} | _earlier_hashes(folder)
+    return [name for name in hashes if _is_edited(folder / name, hashes[name])]
+
+
+def copy_export(folder: Path, copy: Path, *, without: Iterable[str] = ()) -> None:
+    """Copies the files of an export as they are now, and none of the user's own."""
+    for name in {MANIFEST_FILE, *_earlier_hashes(folder)} - {*without}:
+        write_text(copy / name, read_text(folder / name), executable=name in (LAUNCH_FILE, SLURM_FILE))
+
+
 def _hash(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 

@@ -49,8 +49,11 @@ class Prospect(NamedTuple):
         return self.fit_chance * (self.gain * NormalDist().cdf(score) + self.error * NormalDist().pdf(score))
 
 
-def tuned_plan(plan: Plan, new: Sequence[Trial], *, explore: bool = False) -> Plan:
-    """The plan to run after these trials and the plan's earlier ones. `explore` is for trials that cost little."""
+def tuned_plan(plan: Plan, new: Sequence[Trial], *, explore: bool = False, settle: bool = False) -> Plan:
+    """The plan to run after these trials and the plan's earlier ones.
+
+    `explore` is for trials that cost little. With `settle` there will be no more, so the best that ran is taken.
+    """
     earlier = plan.tuned.trials if plan.tuned else []
     trials = [*earlier, *(trial for trial in new if not any(_is_same_run(trial, each) for each in earlier))]
     start = plan.tuned.calibration_before if plan.tuned else plan.cluster.calibration
@@ -75,8 +78,8 @@ def tuned_plan(plan: Plan, new: Sequence[Trial], *, explore: bool = False) -> Pl
         prospects = [_prospect(fit, runs[best], step) for step in untried]
         likely = [each for each in prospects if each.chance >= (LIKELY if explore else SURE * each.fit_chance)]
         rival = max(likely or prospects, key=lambda each: each.expected_gain, default=None)
-        chosen = rival.step if rival and likely else steps[best]
-        verdict = "try" if likely else "keep"
+        chosen = rival.step if rival and likely and not settle else steps[best]
+        verdict = "keep" if not (likely or settle) else "out-of-trials" if settle else "try"
     chosen = priced(inputs, inputs.targets[0], chosen.assignment)
     last = trials[-1 if best is None else best].layout
     tuned = Tuned(
@@ -146,6 +149,8 @@ def _unexplained(trials: Sequence[Trial], steps: Sequence[Step]) -> list[str]:
     for trial, step in zip(trials, steps, strict=True):
         name = trial.log or layout_text(trial.layout, brief=True)
         notes += [f"{name}: {note}." for note in trial.notes]
+        if trial.error:
+            notes.append(f"{name} gave no step time: {trial.error}")
         if trial.oom and step.fits():
             notes.append(f"{name} ran out of memory, yet the corrected model has it fit: the cause is not understood.")
         if trial.step_time_s and abs(step.time_s / trial.step_time_s - 1) > 0.15:

@@ -16,7 +16,7 @@ def _read(text: str, size: Size) -> Log:
     lines = _STEP.findall(text)
     log = Log(intervals=intervals_of((int(step), number(time_s)) for step, time_s, _ in lines))
     if start := _START.search(text):
-        keys = dict(re.findall(r"(\w+)=(\S+)", start[1]))
+        keys = dict(re.findall(r"(\w+)=(\S*)", start[1]))
         log.job = {key: int(keys[key]) for key in _JOB_KEYS if re.fullmatch(r"\d{1,18}", keys.get(key, ""))}
         log.layout = pinned({key: value for key, value in keys.items() if key in LAYOUT_KEYS})
     if peaks := [number(peak) for _, _, peak in lines[1:] if peak]:
