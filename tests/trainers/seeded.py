@@ -56,6 +56,7 @@ JOBS = (
     {"optimizer": "sgd"}, {"optimizer": "muon"}, {"optimizer": "adafactor"}, {"optimizer": "adamw-8bit"},
     {"adapter": "lora"}, {"adapter": "qlora"}, {"frozen_layers": 2}, {"mtp_layers": 1}, {"attention": "unfused"},
     {"precision": "mxfp8", "gradient_dtype": "bf16", "moment_dtype": "bf16", "quantised_head": True},
+    {"gradient_dtype": "bf16", "moment_dtype": "bf16"},
     {"precision": "mxfp8"}, {"precision": "nvfp4"}, {"precision": "fp8-blockwise"},
 )  # fmt: skip
 SETTINGS = {
@@ -150,7 +151,9 @@ def seeded_cases(name, count, release=None):
         model = load_model(chosen) if chosen in RECENT else shortened(chosen, rng.choice((8, 10)))
         plain = {"precision": "bf16", "seq_len": model.default_seq_len, "trainer_version": release}
         keys = plain | rng.choice(JOBS)
-        if any(target.job_objections(model, cluster_of("dgx-h100", 8), Job(**keys))) or not model.attentions:
+        needs_blackwell = name == "torchtitan" and keys["precision"] in ("mxfp8", "nvfp4")  # even to build its config
+        is_refused = any(target.job_objections(model, cluster_of("dgx-h100", 8), Job(**keys)))
+        if is_refused or needs_blackwell or not model.attentions:
             keys = plain
         if any(target.job_objections(model, cluster_of("dgx-h100", 8), Job(**keys))):
             continue

@@ -10,6 +10,7 @@ from typing import Any
 
 from planner.model.architecture import architecture_of
 from planner.model.dimensions import Architecture
+from planner.plan.dispatchers import DISPATCHERS
 from planner.plan.layout import Assignment
 from planner.targets.launch import parts
 from planner.targets.launch.parts import Export, Requirement, UserSetting, render
@@ -144,10 +145,10 @@ def _requirements(case: Case, shape: Architecture) -> Iterator[Requirement]:
         and case.cluster.device.architecture in FLASH_ATTENTION
     ):
         yield FLASH_ATTENTION[case.cluster.device.architecture]
-    if case.job.precision == "fp8":
-        yield Requirement("torchao", "torchao")
-    if case.layout.dispatcher == "deepep":
-        yield Requirement("deep-ep", "deep_ep", "2.0")
+    if case.job.arithmetic.quantisation:  # no release up to 0.18 has the block formats' kernels
+        yield Requirement("torchao", "torchao", "" if case.job.precision == "fp8" else "0.19")
+    if DISPATCHERS[case.layout.dispatcher].has_kernels:
+        yield Requirement("deep-ep", "deep_ep", "2.0" if case.layout.dispatcher == "deepep" else "")
 
 
 def _differences(case: Case, shape: Architecture) -> Iterator[str]:

@@ -17,6 +17,7 @@ class TorchtitanRelease(Release):
     splits_experts_by_tp: bool  # if ep is 1
     has_balance_loss: bool  # otherwise every router is balanced by a selection bias
     loads_gpt_oss: bool  # otherwise it reads the experts' weights under names that its model lacks, and drops them
+    has_newer_levers: bool = True  # planner exports bf16 gradients and moments, and HybridEP, for it
     packages_lacked: tuple[str, ...] = ()  # of those that planner writes recipes for
     chunks_loss_evenly: bool  # and so needs a multiple of the chunks in tokens
 
@@ -38,6 +39,8 @@ RELEASES = (
     TorchtitanRelease(
         "0.3.0",
         software="torchtitan-0.3",
+        precisions_lacked=("mxfp8", "nvfp4"),
+        has_newer_levers=False,
         template="torchtitan/recipe-0.3.py.j2",
         least_torch="",
         least_pipeline_torch="2.14",

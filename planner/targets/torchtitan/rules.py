@@ -183,6 +183,45 @@ def _has_no_buckets(case: Case) -> str | None:
     return "torchtitan reduces one block at a time. Use bucket_mib=0." if case.layout.bucket_mib else None
 
 
+def _has_block_format(job: Job) -> bool:
+    quantisation = job.arithmetic.quantisation
+    return bool(quantisation and quantisation.block_scales == "hardware")
+
+
+def _job_suits_its_types(model: Model, cluster: Cluster, job: Job) -> str | None:
+    narrows = "bf16" in (job.gradient_dtype, job.moment_dtype)
+    if narrows and not (release_of(job).has_newer_levers and job.arithmetic.is_mixed):
+        return (
+            f"planner exports bf16 gradients and moments for torchtitan {RELEASES[0].version} in bf16. Leave them out."
+        )
+    if not _has_block_format(job):
+        return None
+    if job.target == "any":
+        return f"torchtitan's {job.precision} needs a nightly torchao. To plan for it, use --target torchtitan."
+    matmuls = (op for layer in model.layers if layer.role == "block" for op in layer.body.ops if op.kind == "matmul")
+    is_aligned = all(op.width_in % 128 == op.width_out % 128 == 0 for op in matmuls if op.name != "router")
+    if not is_aligned or model.scans or job.adapter != "none":
+        return f"torchtitan's {job.precision} is exported for whole models, in widths of 128. Use the megatron target."
+    return None
+
+
+@reads("dispatcher")
+def _dispatcher_suits_the_job(case: Case) -> str | None:
+    dispatcher = case.layout.dispatcher
+    if dispatcher == "hybridep" and not release_of(case.job).has_newer_levers:
+        return f"planner exports HybridEP only for torchtitan {RELEASES[0].version}. Use another dispatcher."
+    if dispatcher == "deepep" and _has_block_format(case.job):
+        return f"torchtitan's DeepEP cannot pad the experts' rows for {case.job.precision}. Use dispatcher=hybridep."
+    return None
+
+
+@reads("overlap_tp")
+def _block_formats_take_plain_matmuls(case: Case) -> str | None:
+    if case.layout.overlap_tp and _has_block_format(case.job):
+        return f"torchtitan has no asynchronous matmul in {case.job.precision}. Use overlap_tp=false."
+    return None
+
+
 TORCHTITAN = Target(
     name="torchtitan",
     releases=RELEASES,
@@ -194,11 +233,12 @@ TORCHTITAN = Target(
         "recompute": ("none", "selective", "full"),
         "schedule": ("1f1b", "interleaved", "zero-bubble", "zero-bubble-v", "dualpipe-v", "gpipe"),
         "overlap_tp": (False, True),
-        "dispatcher": ("all-to-all", "deepep"),
+        "dispatcher": ("all-to-all", "deepep", "hybridep"),
         "offload": ("none", "parameters"),
         "loss": ("chunked", "plain"),
         "in_network": ("none", "shards", "replicas"),
     },
+    narrows=("gradient_dtype", "moment_dtype"),
     per_layer="recompute",
     uneven_stages=True,
     builds_towers=False,
@@ -206,7 +246,8 @@ TORCHTITAN = Target(
     job_rules=(
         _has_the_architecture,
         shared_rules.takes_only_text("torchtitan"),
-        shared_rules.job_takes("torchtitan", "precision", "bf16", "fp8", "fp32"),
+        shared_rules.job_takes("torchtitan", "precision", "bf16", "fp8", "mxfp8", "nvfp4", "fp32"),
+        _job_suits_its_types,
         shared_rules.job_takes("torchtitan", "optimizer", "adamw"),
         shared_rules.job_takes("torchtitan", "adapter", "none", "lora"),
         shared_rules.job_takes("torchtitan", "frozen_layers", 0),
@@ -235,6 +276,9 @@ TORCHTITAN = Target(
         shared_rules.zero_bubble_keeps_activations,
         _zero_bubble_is_interleaved,
         shared_rules.deepep_needs_its_hardware,
+        shared_rules.hybridep_needs_its_hardware,
+        _dispatcher_suits_the_job,
+        _block_formats_take_plain_matmuls,
         _loss_suits_mtp,
         _loss_chunks_are_even,
         _has_no_buckets,
