@@ -64,6 +64,8 @@ def _sharding_suits_the_optimizer(case: Case) -> str | None:
         return "The Adafactor of transformers keeps plain tensors, and cannot update FSDP2's shards. Use zero=0."
     if job.updater.is_paged and layout.zero:
         return "The paged optimizers of bitsandbytes cannot update FSDP2's shards. Use zero=0."
+    if job.target == "axolotl" and job.objective.name == "dpo" and job.has_quantised_base and layout.zero:
+        return "Axolotl refuses DPO of a quantised base under FSDP2. Use zero=0, or DeepSpeed."
     if job.frozen_dtype == "int8" and layout.zero:
         return "FSDP2 shards only floating types, in which 8-bit weights cannot be stored. Use zero=0."
     if layout.offload == "parameters" and job.updater.package:

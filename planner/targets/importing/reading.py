@@ -111,7 +111,9 @@ class Settings:
         return f"--{name.replace('_', '-')}" if self.are_flags else name
 
     def refuse(self, name: str, remedy: str) -> NoReturn:
-        raise PlannerError("bad_value", f"{self.where}: {self.spelt(name)} is {self.values[name]!r:.60}.", remedy)
+        raise PlannerError(
+            "bad_value", f"{self.where}: {self.spelt(name)} is {self.values.get(name, 'a table')!r:.60}.", remedy
+        )
 
     def is_open(self, name: str) -> bool:
         value = self.values.get(name)

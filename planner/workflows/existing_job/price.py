@@ -20,7 +20,6 @@ from planner.plan.keys import LAYOUT_KEYS, count_of, pinned
 from planner.targets.importing.detect import read_job
 from planner.targets.importing.reading import Reading
 from planner.targets.importing.source import Source, Supplied
-from planner.targets.registry import TARGETS
 from planner.workflows.existing_job.changes import changes_between, with_few_changes
 from planner.workflows.inputs.profile import resolve_model
 from planner.workflows.inputs.resolve import Inputs, Settings, gather_inputs, saved_plan, split_key, with_settings
@@ -62,9 +61,7 @@ def estimate_from(
         reading.confined["zero"] = None  # FSDP needs a launcher, which a job on one GPU may lack
     kept = {key: getattr(plan.layout, key) if value is None else value for key, value in reading.confined.items()}
     try:
-        improved = replace(inputs, job=inputs.job.model_copy(update=reading.improvable))
-        if target in TARGETS:  # our own code for a trainer makes DDP's buckets views
-            improved = with_settings(improved, {"bucket_views": True})
+        improved = inputs if target else replace(inputs, job=inputs.job.model_copy(update=reading.improvable))
         best = recommend_plan(with_settings(improved, {"target": target, "fix": kept}))
     except PlannerError as error:
         is_confined = kept and error.code == "nothing_fits"

@@ -40,6 +40,7 @@ COUNTS = {
     "mean_seq_len": 1024,
     "tokens": 1000,
 }
+_HABITS = ("sync_each_batch", "bucket_views")  # of an imported job's own code, which an export does not share
 _SHORT_FORMS = {"devices": "cluster", "batch_tokens": "job"}
 
 
@@ -132,7 +133,8 @@ def with_settings(inputs: Inputs, settings: Settings) -> Inputs:
             raise PlannerError("bad_usage", f"--hosts names {cluster.nodes} hosts, not {asked}.", "Leave --nodes out.")
     if devices is not None:
         cluster = with_devices(cluster, count_of(devices, "devices", 1024))
-    job = _changed_job(inputs.job, parts["job"], model)
+    habits = dict.fromkeys(_HABITS, True) if "target" in parts["job"] else {}
+    job = _changed_job(inputs.job, habits | parts["job"], model)
     if "trainer_version" in parts["job"]:
         check_release(job, job.target)
     elif "target" in parts["job"]:
