@@ -17,23 +17,10 @@ nox.options.reuse_existing_virtualenvs = True
 CHECKS = Path("tests/trainers")
 TRANSFORMERS = "transformers==5.27.1"
 HUGGING_FACE = ("accelerate==1.16.0", TRANSFORMERS, "peft")
-AXOLOTL_NEEDS = (
-    "transformers==5.16.1",
-    "accelerate==1.13.0",
-    "peft==0.20.0",
-    "pydantic==2.12.5",
-    "addict",
-    "colorama",
-    "fire",
-)
-LLAMAFACTORY_NEEDS = (
-    "transformers==5.6.0",
-    "accelerate==1.11.0",
-    "peft==0.18.1",
-    "datasets==4.0.0",
-    "trl==0.24.0",
-    "omegaconf",
-)
+AXOLOTL_NEEDS = ("transformers==5.16.1", "accelerate==1.13.0", "peft==0.20.0", "pydantic==2.12.5", "pillow")
+AXOLOTL_NEEDS += ("addict", "colorama", "fire")
+LLAMAFACTORY_NEEDS = ("transformers==5.6.0", "accelerate==1.11.0", "peft==0.18.1", "datasets==4.0.0", "trl==0.24.0")
+LLAMAFACTORY_NEEDS += ("omegaconf",)
 QUICK_AND_OFFLINE = {"TORCHDYNAMO_DISABLE": "1", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
 QUICK_AND_OFFLINE |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 QUICK_AND_OFFLINE |= {"PYTHONDONTWRITEBYTECODE": ""}  # the packages are installed uncompiled
