@@ -47,6 +47,8 @@ class Calibration(Record):
     memory_offset_gib: float = Field(0, ge=-64, le=64, description="added to each device's peak")
     activation_scale: float = Field(1, ge=0.1, le=100, description="the memory of activations and temporaries")
     state_scale: float = Field(1, ge=0.1, le=100, description="the memory of weights, gradients and the optimizer")
+    logit_copies: float = Field(0, ge=0, le=100, description="more fp32 copies of the logits, which tp does not split")
+    time_spread: float = Field(0, ge=0, le=2, description="the error that is left in a step; 0 if none was fitted")
     memory_spread: float = Field(0, ge=0, le=2, description="the error that is left in a peak; 0 if none was fitted")
 
 

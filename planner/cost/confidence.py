@@ -66,7 +66,8 @@ def caveat_spread(step: Step) -> float:
 def likely_range_s(step: Step) -> tuple[float, float]:
     """Fitted to hold three measurements in four from a source that the fit has not seen."""
     constants = step.pricing.constants
-    spread = hypot(constants.spread, constants.exposed_spread * exposed_share(step), caveat_spread(step))
+    steady = step.pricing.calibration.time_spread or constants.spread
+    spread = hypot(steady, constants.exposed_spread * exposed_share(step), caveat_spread(step))
     return step.time_s * exp(-spread), step.time_s * exp(spread)
 
 
@@ -81,6 +82,15 @@ def memory_spread(calibration: Calibration) -> float:
     return calibration.memory_spread or MEMORY_SPREAD
 
 
+def likely_peak_bytes(step: Step) -> tuple[float, float]:
+    """The range of the fullest device's peak."""
+    peak_bytes = step.stages[step.fullest].peak_bytes
+    spread = memory_spread(step.pricing.calibration)
+    return peak_bytes * exp(-spread), peak_bytes * exp(spread)
+
+
 def memory_margin(job: Job, calibration: Calibration) -> float:
-    """The share of memory to leave free: the job's, or the error that a calibration has left if that is wider."""
-    return max(job.memory_margin, round(1 - exp(-calibration.memory_spread), 2)) if job.memory_margin else 0
+    """The share of memory to leave free. The default widens to the error that a calibration has left."""
+    if job.memory_margin != Job.model_fields["memory_margin"].default:
+        return job.memory_margin
+    return max(job.memory_margin, round(1 - exp(-calibration.memory_spread), 2))

@@ -55,6 +55,7 @@ class Prediction(Record):
     tokens_per_s: float | None
     mfu: float
     peak_memory_gib: float = Field(description="all that nvidia-smi shows on the fullest device")
+    peak_memory_range_gib: tuple[float, float] | None = Field(None, description="null in a plan of release 0.1")
     peak_reserved_gib: float = Field(description="of that, PyTorch's allocator")
     peak_allocated_gib: float = Field(description="of that, tensors")
     headroom_gib: float

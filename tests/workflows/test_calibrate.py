@@ -1,10 +1,13 @@
 import json
+from dataclasses import replace
 from pathlib import Path
+from statistics import median
 
 import pytest
 
 from planner.cluster.load import load_cluster
 from planner.workflows.measurements.runs import run_of
+from planner.workflows.planning.to_plan import prediction_of
 
 MEASUREMENTS = Path(__file__).parents[2] / "examples" / "measurements"
 HEADER = "model,nodes,seq_len,global_batch,tp,pp,step_time_s\n"
@@ -92,3 +95,49 @@ def test_a_run_that_a_fault_slowed_is_named_and_not_believed(cli, tmp_path):
     run = cli("calibrate", path, "--cluster", "dgx-a100", "--json")
     assert run.json["calibration"]["compute_scale"] == pytest.approx(1, abs=0.05)
     assert "runs.jsonl, line 2 is still" in run.err
+
+
+def fitted_to(cli, folder, rows):
+    (path := folder / "runs.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert cli("calibrate", path, "--cluster", "dgx-a100", "-o", folder / "fit.toml").status == 0
+    return load_cluster(folder / "fit.toml")
+
+
+def predicted(each, cluster, software=lambda software: software):
+    run = run_of(each, cluster)
+    return prediction_of(replace(run, software=software(run.software)).step())
+
+
+@pytest.mark.parametrize(
+    ("keys", "software"),
+    [
+        ({"calibration.activation_scale": 1.5}, lambda software: software),
+        ({}, lambda software: replace(software, split_vocabulary=False)),
+    ],
+    ids=["more activations", "logits that tp does not split"],
+)
+def test_three_peaks_under_wrong_software_mend_the_others(cli, tmp_path, keys, software):
+    rows = [row(tp, 1, size) | {"model": "llama-3.2-1b"} for size in (1, 4, 8) for tp in (2, 4, 8)]
+    peaks = [predicted(each, load_cluster("dgx-a100", **keys), software).peak_reserved_gib for each in rows]
+    measured = [{"step_time_s": 1, "peak_memory_gib": peak, "memory_kind": "reserved"} for peak in peaks]
+    fitted = fitted_to(cli, tmp_path, [rows[at] | {"measured": measured[at]} for at in (0, 4, 8)])
+    before, after = (
+        median(abs(predicted(rows[at], cluster).peak_reserved_gib / peaks[at] - 1) for at in (1, 2, 3, 5, 6, 7))
+        for cluster in (load_cluster("dgx-a100"), fitted)
+    )
+    assert after < before / 2
+
+
+def test_a_failure_alone_is_a_lower_bound_and_widens_the_margin(cli, tmp_path):
+    failed = row(2, 1, 2)
+    assert predicted(failed, load_cluster("dgx-a100")).fits
+    fitted = fitted_to(cli, tmp_path, [failed | {"measured": {"oom": True}}])
+    assert (predicted(failed, fitted).fits, predicted(row(8, 1), fitted).fits) == (False, True)
+    assert fitted.calibration.compute_scale == 1
+    assert cli("estimate", "gpt2", "--cluster", tmp_path / "fit.toml", "--json").json["job"]["memory_margin"] > 0.05
+
+
+def test_no_run_makes_kernels_beat_the_hardware(cli, tmp_path):
+    time_s = predicted(row(2, 2), load_cluster("dgx-a100")).step_time_s
+    fitted = fitted_to(cli, tmp_path, [row(2, 2) | {"measured": {"step_time_s": time_s / 3}}])
+    assert predicted(row(2, 2), fitted).mfu < 1

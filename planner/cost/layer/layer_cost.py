@@ -83,6 +83,9 @@ def layer_cost(
     if micro_batches == 1:
         held_bytes = max(0, held_bytes - shards.late_gradient_bytes)
     unpaired_s = unpaired * (forward.hidden_expert_s + backward.hidden_expert_s)
+    working_bytes = _working_bytes(layer_type, passes, shards)
+    if pricing.calibration.logit_copies:
+        working_bytes += pricing.calibration.logit_copies * whole_logit_bytes(pricing, layer_type, layout)
     return LayerCost(
         forward_s=forward_s,
         backward_s=backward_s,
@@ -90,7 +93,7 @@ def layer_cost(
         held_bytes=held_bytes,
         resident_bytes=shards.resident_bytes,
         # An offloaded layer's activations are on the device while they are used, and so are the next layer's.
-        working_bytes=_working_bytes(layer_type, passes, shards) + 2 * host_held_bytes,
+        working_bytes=working_bytes + 2 * host_held_bytes,
         host_held_bytes=host_held_bytes + passes.offloaded_bytes,
         causes_s=(
             passes.compute_s,
@@ -106,6 +109,12 @@ def layer_cost(
         network_s=forward.network_s + backward.network_s + again.network_s,
         calls=(*forward.calls, *backward.calls, *again.calls, *shards.calls),
     )
+
+
+def whole_logit_bytes(pricing: Pricing, layer_type: LayerType, layout: Layout) -> float:
+    """One micro-batch's logits in fp32, not split over tp; 0 for a layer without the loss."""
+    elements = sum(op.rows.at(pricing.seq_len) * op.width_in for op in layer_type.body.ops if op.kind == "loss")
+    return 4 * elements * layout.micro_batch * pricing.sequences / layout.cp
 
 
 def _working_bytes(layer_type: LayerType, passes: LayerPasses, shards: Sharded) -> float:

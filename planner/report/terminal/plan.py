@@ -32,7 +32,8 @@ def show_plan(plan: Plan) -> None:
     field("Stages", stages_text(plan))
     field("Step", step_text(prediction))
     field("Speed", speed_text(plan))
-    field("Memory", memory_text(prediction))
+    likely = prediction.peak_memory_range_gib if plan.cluster.calibration.memory_spread else None
+    field("Memory", memory_text(prediction) + (f" (likely {likely[0]:.1f} to {likely[1]:.1f} GiB)" if likely else ""))
     field("Made of", "" if prediction.fits else memory_parts_text(plan))
     shares = {CAUSE_NAMES[cause]: time_s / prediction.step_time_s for cause, time_s in prediction.time_s.items()}
     field("Time", ", ".join(f"{name} {share:.1%}" for name, share in shares.items() if share >= 0.001))

@@ -34,7 +34,7 @@ def _verdict(plan: Plan, tuned: Tuned) -> str:
         return f"The trials are used up: {ran}. With more, {rival} is next, predicted to be {gain or 'about as fast'}."
     if gain and tuned.rival:
         rival = layout_text(tuned.rival, brief=True)
-        return f"Good enough: {ran}. {rival} is predicted to be {gain}, which is too little to rely on."
+        return f"Good enough: {ran}. {rival} is predicted to be {gain}, which only a trial can confirm."
     return f"Good enough: {ran}, and no untried layout is predicted to be faster."
 
 

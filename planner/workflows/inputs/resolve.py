@@ -11,6 +11,7 @@ from typing import Any
 from planner.cluster.hosts import with_hosts
 from planner.cluster.load import changed, load_cluster
 from planner.cluster.spec import Cluster
+from planner.cost.confidence import memory_margin
 from planner.errors import PlannerError, suggest
 from planner.files import read_document, validate
 from planner.model.config import defaulted_keys, model_from_config
@@ -240,6 +241,7 @@ def _completed(inputs: Inputs) -> Inputs:
     defaults = {key: value for key, value in defaults.items() if getattr(job, key) is None and value is not None}
     job = job.model_copy(update=defaults)
     job = job.model_copy(update={"allow": allowed_names(job.allow)})
+    job = job.model_copy(update={"memory_margin": memory_margin(job, cluster.calibration)})
     require_consent(job)
     check_job(model, cluster, job)
     check_media(model, job)

@@ -28,7 +28,7 @@ from planner.workflows.inputs.resolve import saved_plan
 from planner.workflows.measurements.cluster_import import sweep_of
 from planner.workflows.measurements.collective_runs import SizeSweep, predict_us, read_sweep, spread_span
 from planner.workflows.measurements.fit import fit_scales
-from planner.workflows.measurements.fit_runs import TimedRun, fit_runs, run_of_trial
+from planner.workflows.measurements.fit_runs import TimedRun, fit_runs, implausible, run_of_trial
 from planner.workflows.measurements.logs.read import is_log
 from planner.workflows.measurements.logs.trials import read_trials
 from planner.workflows.measurements.rows import read_rows
@@ -249,11 +249,7 @@ def calibrate(cluster: Cluster, found: Measurements) -> Calibrated:
         for run in found.runs
         if run.oom and run.under(after).step().fits()
     ]
-    if not 1 / SUSPECT <= after.compute_scale <= SUSPECT:
-        warnings.append(
-            f"Kernels were fitted at {after.compute_scale:.2g} times the model's time. Check the runs' device, "
-            "precision, batch and layout, and that their times are in seconds."
-        )
+    warnings += implausible(before, after)
     if after.network_scale > 2 and not any(each.span.crosses_network for each in found.sweeps):
         warnings.append("The runs suggest a network far below its specification. Confirm it with nccl-tests.")
     return Calibrated(cluster.model_copy(update={"calibration": after}), before, fits, warnings)

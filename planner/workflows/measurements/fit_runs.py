@@ -5,27 +5,30 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from statistics import median
 from typing import NamedTuple
 
 import numpy as np
 
 from planner.cluster.spec import Calibration
+from planner.cost.confidence import LEAST_COMPARISON_ERROR
 from planner.cost.software import software_named
 from planner.plan.document import Plan, Trial
 from planner.plan.split import implied_assignment
 from planner.plan.store import assignment_of
 from planner.targets.registry import target_named
 from planner.workflows.inputs.resolve import inputs_of
-from planner.workflows.measurements.fit import STEP, Array, fit_scales
+from planner.workflows.measurements.fit import Array
 from planner.workflows.measurements.fit_memory import Seen, fitted_memory
+from planner.workflows.measurements.fit_time import CAUSES, MOST, Cause, Times, covariance_of, fitted_time, shares_of
 from planner.workflows.measurements.runs import Run
 from planner.workflows.planning.estimate import priced
 from planner.workflows.planning.to_plan import prediction_of
 
-RUN_SPREADS = {"compute_scale": 0.15, "host_scale": 0.2, "intra_node_scale": 0.1, "network_scale": 0.2}
-LAYOUT_NOISE = 0.03
-LUCK = 0.2  # a run that beats the model by this much counts double
+OTHER_LAYOUTS = 0.08  # in logarithms: what a corrected model still has wrong of a layout that did not run
+SLOWEST_KERNELS = 1.5
+_LINK_KEYS = ("intra_node_scale", "network_scale")
 MOST_RUNS = 40  # more add little to a few scales, and each is priced dozens of times
 
 
@@ -49,18 +52,17 @@ class TimedRun(NamedTuple):
 @dataclass(frozen=True)
 class RunFit:
     calibration: Calibration
-    keys: tuple[str, ...]  # the scales of time that were free
+    causes: tuple[Cause, ...]  # whose scales were free
     covariance: Array  # of their logarithms
 
-    def slopes(self, run: TimedRun) -> Array:
-        """The share of the run's step that each scale governs."""
-        return _slopes(self.calibration, self.keys, run)
+    def comparison_error(self, one: TimedRun, other: TimedRun) -> float:
+        """The deviation of the ratio of two steps. Errors cancel as far as the steps have the same causes."""
+        first, second = shares_of(self.calibration, self.causes, _times_of([one, other]))
+        return float(np.sqrt((first - second) @ self.covariance @ (first - second) + LEAST_COMPARISON_ERROR**2))
 
 
-def _slopes(scales: Calibration, keys: Sequence[str], run: TimedRun) -> Array:
-    moved = (scales.model_copy(update={key: getattr(scales, key) * math.exp(STEP)}) for key in keys)
-    now_s = run.under(scales).step().time_s
-    return np.array([math.log(run.under(each).step().time_s / now_s) / STEP for each in moved])
+def _times_of(runs: Sequence[TimedRun]) -> Times:
+    return cache(lambda scales: np.array([run.under(scales).step().time_s for run in runs]))
 
 
 def run_of_trial(plan: Plan, trial: Trial) -> TimedRun:
@@ -77,23 +79,35 @@ def run_of_trial(plan: Plan, trial: Trial) -> TimedRun:
     return TimedRun(trial.log or "a trial", run, trial.step_time_s, *memory)
 
 
-def _run_score(ratio: float) -> float:
-    """A fault can slow a run but never speed it, so a run that beats the model by far is the one to believe."""
-    error = math.log(ratio)
-    return error * (1 + max(0, error) / LUCK) / LAYOUT_NOISE
-
-
 def fit_runs(start: Calibration, runs: Sequence[TimedRun], known: Collection[str] = ()) -> RunFit:
-    """The calibration that the runs make most likely. The `known` scales stay as they are."""
-    runs = runs[:: math.ceil(len(runs) / MOST_RUNS) or 1]
-    timed = [run for run in runs if run.step_time_s]
-    spreads = {key: spread for key, spread in RUN_SPREADS.items() if key not in known}
-    scales = start
+    """The calibration that the runs make most likely. Links that are `known`, and so their operations, stay."""
+    free = ("compute_scale", "host_scale", *(key for key in _LINK_KEYS if key not in known))
+    causes = tuple(cause for cause in CAUSES if cause.key in free or not known)
+    timed = _some([run for run in runs if run.step_time_s])
+    scales, shares = start, np.zeros((0, len(causes)))
     if timed:
-        scales = fit_scales(start, spreads, lambda trial: [_run_score(run.ratios(trial)[0]) for run in timed])
-    slopes = np.array([_slopes(scales, list(spreads), run) for run in timed]).reshape(-1, len(spreads))
-    precision = np.diag([spread**-2 for spread in spreads.values()]) + slopes.T @ slopes / LAYOUT_NOISE**2
-    return RunFit(_with_memory(scales, runs), tuple(spreads), np.linalg.inv(precision))
+        times_s, measured_s = _times_of(timed), np.array([run.step_time_s for run in timed])
+        scales = fitted_time(start, causes, times_s, measured_s)
+        shares = shares_of(scales, causes, times_s)
+        unsettled = np.mean(np.sum(shares @ covariance_of(causes, shares, OTHER_LAYOUTS) * shares, axis=1))
+        unexplained = np.mean(np.log(measured_s / times_s(scales)) ** 2)
+        spread = math.sqrt(OTHER_LAYOUTS**2 + unsettled + unexplained)
+        scales = scales.model_copy(update={"time_spread": round(min(2, spread), 3)})
+    return RunFit(_with_memory(scales, _some(runs)), causes, covariance_of(causes, shares, OTHER_LAYOUTS))
+
+
+def _some(runs: Sequence[TimedRun]) -> Sequence[TimedRun]:
+    return runs[:: math.ceil(len(runs) / MOST_RUNS) or 1]
+
+
+def anchored(scales: Calibration, run: TimedRun) -> Calibration:
+    """The scales with one factor on every time, so that they give this run's step and rank layouts as before."""
+    factor = 1 / run.ratios(scales)[0]
+    keys = ("compute_scale", "host_scale", *_LINK_KEYS, "intra_node_latency_scale", "network_latency_scale")
+    values = {key: min(MOST, max(0.01, getattr(scales, key) * factor)) for key in keys}
+    return scales.model_copy(
+        update={key: float(f"{value:.4g}") for key, value in values.items()} if abs(factor - 1) > 0.005 else {}
+    )
 
 
 def _with_memory(start: Calibration, runs: Sequence[TimedRun]) -> Calibration:
@@ -110,3 +124,13 @@ def _with_memory(start: Calibration, runs: Sequence[TimedRun]) -> Calibration:
     ]
     offset_gib = scales.memory_offset_gib + (median(gaps_gib) if gaps_gib else 0)
     return scales.model_copy(update={"memory_offset_gib": round(min(64, max(-64, offset_gib)), 2)})
+
+
+def implausible(before: Calibration, after: Calibration) -> list[str]:
+    """A warning if the kernels' scale has moved further than software explains."""
+    if CAUSES[0].least < after.compute_scale / before.compute_scale <= SLOWEST_KERNELS:
+        return []
+    return [
+        f"Kernels were fitted at {after.compute_scale:.2g} times the model's time. Check the runs' device, "
+        "precision, batch and layout, and that their times are in seconds."
+    ]

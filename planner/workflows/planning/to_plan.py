@@ -59,6 +59,7 @@ def prediction_of(step: Step) -> Prediction:
     pricing, cluster = step.pricing, step.pricing.cluster
     fullest = step.stages[step.fullest]
     reserved_bytes = fullest.peak_bytes - fullest.memory_bytes["context"]
+    least_bytes, most_bytes = confidence.likely_peak_bytes(step)
     samples_per_s = pricing.global_batch / step.time_s
     peak_flops = 1e12 * cluster.devices * cluster.mean_fp16_tflops
     return Prediction(
@@ -68,6 +69,7 @@ def prediction_of(step: Step) -> Prediction:
         tokens_per_s=samples_per_s * pricing.job.sample_tokens if pricing.seq_len else None,
         mfu=samples_per_s * pricing.model_flops() / peak_flops,
         peak_memory_gib=fullest.peak_bytes / GIB,
+        peak_memory_range_gib=(least_bytes / GIB, most_bytes / GIB),
         peak_reserved_gib=reserved_bytes / GIB,
         peak_allocated_gib=(reserved_bytes - fullest.memory_bytes["slack"]) / GIB,
         headroom_gib=(step.capacity_bytes(step.fullest) - fullest.peak_bytes) / GIB,

@@ -15,15 +15,16 @@ from planner.cost.step import Step
 from planner.errors import PlannerError
 from planner.plan.describe import layout_text, why_slower
 from planner.plan.document import Alternative, Plan, Trial, Tuned
+from planner.plan.job import Job
 from planner.plan.layout import Layout
 from planner.workflows.inputs.resolve import Inputs, inputs_of
-from planner.workflows.measurements.fit_runs import LAYOUT_NOISE, RunFit, TimedRun, fit_runs, run_of_trial
+from planner.workflows.measurements.fit_runs import RunFit, TimedRun, anchored, fit_runs, implausible, run_of_trial
 from planner.workflows.planning.estimate import priced
 from planner.workflows.planning.to_plan import plan_of, prediction_of
 from planner.workflows.tune.candidates import resharded_keys, searched, smallest_change
 
 WORTHWHILE = 0.01  # the least gain of step time that is worth a run
-LIKELY = 1 / 3  # the chance of that gain from which a trial of a few steps is made
+LIKELY = 0.4  # the chance of that gain from which a trial of a few steps is made
 SURE = NormalDist().cdf(1)  # and from which a user is told to move: the gain must beat its own error
 _FINE_KEYS = {"bucket_mib": 0, "buckets": ""}  # layouts that differ only in these teach the same
 _LOSSY_KEYS = ("compression", "sync", "sync_period")
@@ -59,9 +60,10 @@ def tuned_plan(plan: Plan, new: Sequence[Trial], *, explore: bool = False, settl
     start = plan.tuned.calibration_before if plan.tuned else plan.cluster.calibration
     runs = [run_of_trial(plan, trial) for trial in trials]
     fit = fit_runs(start, [run for run, trial in zip(runs, trials, strict=True) if not trial.error])
+    if (best := _best(trials)) is not None:
+        fit = replace(fit, calibration=anchored(fit.calibration, runs[best]))
     inputs = _corrected(plan, fit)
     steps = [run.under(fit.calibration).step() for run in runs]
-    best = _best(trials)
     tried = [trial.layout for trial in trials]
     remedy = smallest_change(inputs, steps[-1]) if best is None else None
     untried = [step for step in searched(inputs) if not _is_among(step.layout, tried)]
@@ -72,7 +74,10 @@ def tuned_plan(plan: Plan, new: Sequence[Trial], *, explore: bool = False, settl
         fastest = min(untried, key=lambda step: step.time_s, default=None)
         if not (chosen := (fastest or remedy) if explore else (remedy or fastest)):
             message = "It ran out of memory, and no other layout is predicted to fit once that is allowed for."
-            raise PlannerError("nothing_fits", message, "Use more devices or shorter sequences, or free pinned keys.")
+            remedy_text = "Use more devices or shorter sequences, or plan again with fewer pinned keys."
+            raise PlannerError(
+                "nothing_fits", f"{message[:-1]}, with {inputs.job.memory_margin:.0%} free.", remedy_text
+            )
         verdict = "out-of-memory"
     else:
         prospects = [_prospect(fit, runs[best], step) for step in untried]
@@ -93,7 +98,7 @@ def tuned_plan(plan: Plan, new: Sequence[Trial], *, explore: bool = False, settl
         calibration_before=start,
     )
     fresh = plan_of(inputs, plan.trainer, chosen)
-    notes = [*fresh.notes, *_unexplained(trials, steps)]
+    notes = [*fresh.notes, *_unexplained(trials, steps), *implausible(start, fit.calibration)]
     others = _alternatives(fresh, [step for step in untried if not _is_among(step.layout, [chosen.layout])])
     return fresh.model_copy(update={"tuned": tuned, "alternatives": others, "notes": notes})
 
@@ -129,19 +134,17 @@ def _corrected(plan: Plan, fit: RunFit) -> Inputs:
     if not (plan.search or plan.tuned):
         fix = {key: value for key, value in fix.items() if key in _LOSSY_KEYS}
     cluster = inputs.cluster.model_copy(update={"calibration": fit.calibration})
-    job = inputs.job.model_copy(update={"fix": fix, "memory_margin": memory_margin(inputs.job, fit.calibration)})
+    is_default = inputs.job.memory_margin == memory_margin(Job(), plan.cluster.calibration)
+    margin = memory_margin(Job() if is_default else inputs.job, fit.calibration)
+    job = inputs.job.model_copy(update={"fix": fix, "memory_margin": margin})
     return replace(inputs, cluster=cluster, job=job, plan=None, trainer=plan.trainer)
 
 
 def _prospect(fit: RunFit, best: TimedRun, step: Step) -> Prospect:
-    """The model's errors on the two layouts cancel as far as their time has the same causes."""
-    run = best._replace(run=replace(best.run, assignment=step.assignment))
-    difference = fit.slopes(run) - fit.slopes(best)
-    error = float(np.sqrt(difference @ fit.covariance @ difference + 2 * LAYOUT_NOISE**2))
+    error = fit.comparison_error(best, best._replace(run=replace(best.run, assignment=step.assignment)))
     assert best.step_time_s
-    best_s = min(best.step_time_s, best.under(fit.calibration).step().time_s)
     fit_chance = NormalDist().cdf(-log(step.fill) / memory_spread(fit.calibration))
-    return Prospect(step, log(best_s / step.time_s), error, fit_chance)
+    return Prospect(step, log(best.step_time_s / step.time_s), error, fit_chance)
 
 
 def _unexplained(trials: Sequence[Trial], steps: Sequence[Step]) -> list[str]:

@@ -23,6 +23,7 @@ from planner.workflows.planning.estimate import with_layout_keys
 SAME_MODEL = 0.03  # trainers pad the vocabulary, and count a tied embedding once or twice
 ESTIMATED_MODEL = 0.15  # Megatron's count is a formula that knows only the usual layers
 SAME_DEVICE = 0.15  # of its memory
+NARROWEST_RATE = 6  # the most that any precision runs at, over the 16-bit peak
 SHARED = 0.05  # of a device: more than the contexts that a job's other ranks may leave on it
 
 
@@ -87,6 +88,10 @@ def trial_of(plan: Plan, printed: Printed) -> Trial:
     measured: dict[str, Any] = {"oom": bool(failure)}
     if intervals:
         measured["step_time_s"] = median(each.step_time_s for each in intervals)
+        mfu = ran.prediction.mfu * ran.prediction.step_time_s / measured["step_time_s"]
+        if mfu > (1 if plan.job.precision in ("bf16", "fp16") else NARROWEST_RATE):
+            message = f"{where} is the log of another job: its steps would need {mfu:.0%} of the devices' peak rate."
+            raise PlannerError("other_job", message, "Check the plan's model, batch and sequence length.")
     if failure and failure.needed_gib:
         measured |= {"peak_memory_gib": failure.needed_gib, "memory_kind": "allocated", "memory_is_bound": True}
     elif log.peak_memory_gib:
