@@ -56,7 +56,7 @@ def test_adapters_train_and_load(tmp_path):
     planner.export(plan, tmp_path)
     seen = losses(train(tmp_path, tmp_path / "output", 3, MODEL=tmp_path / "base"))
     assert float(seen["step 3"]) < float(seen["step 1"])
-    model = peft.AutoPeftModel.from_pretrained(tmp_path / "output" / "model")
+    model = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "output" / "model")
     trained = {name: each for name, each in model.named_parameters() if "lora_B" in name}
     assert len(trained) == 2 and all(each.any() for each in trained.values())
 

@@ -127,10 +127,10 @@ def train_by_planned(case):
         rows = [{"input_ids": tokens, "labels": tokens}] * 4
         more = {"build_model": lambda: perturbed(planned["load_model"]())}
     arguments = {"use_cpu": True, "logging_steps": 1, "save_strategy": "no", "disable_tqdm": True}
-    arguments |= {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
-    with mock.patch("transformers.PrinterCallback.on_log"):
-        trainer = planned["trainer"](train_dataset=datasets.Dataset.from_list(rows), arguments=arguments, **more)
-        trainer.train()
+    arguments |= {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1, "learning_rate": 1e-3}
+    trainer = planned["trainer"](train_dataset=datasets.Dataset.from_list(rows), arguments=arguments, **more)
+    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.train()
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     assert losses[-1] < losses[0], losses
     if case.job.task == "sft":
