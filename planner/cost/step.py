@@ -13,7 +13,7 @@ from planner.cost.layer.tuning import trained_share
 from planner.cost.memory import overhead
 from planner.cost.memory.model_state import gradient_bytes
 from planner.cost.network.process_groups import Call, Placement
-from planner.cost.pipeline.p2p import send_call
+from planner.cost.pipeline.p2p import send_call, sender
 from planner.cost.pipeline.stage import PricedLayer, StageCost, chunk_of, stage_cost
 from planner.cost.pipeline.timeline import Duration, rank_ends_s
 from planner.cost.pricing import Pricing
@@ -150,12 +150,13 @@ def price(pricing: Pricing, assignment: Assignment) -> Step:
     def priced(layer_type: LayerType, placement: Placement, strategy: Strategy) -> PricedLayer:
         return layer_type, layer_cost(pricing, layer_type, placement, layout, strategy)
 
+    send = sender(pricing, layout)
     chunks = []
     for index, span in enumerate(chunk_ranges(pricing.model, assignment.blocks)):
         placement = placements[pipeline.rank_of(index)]
         layers = [priced(pricing.layer_types[layer], placement, assignment.strategies[layer]) for layer in span]
         cut = pricing.layer_types[span.start - 1].body.output.at(pricing.seq_len) if span.start else 0
-        chunks.append(chunk_of(pricing, layout, placement, index, layers, cut))
+        chunks.append(chunk_of(pricing, pipeline, send, placement, index, layers, cut))
     stages = (
         stage_cost(pricing, layout, rank, placement, [chunks[index] for index in pipeline.chunks_of(rank)])
         for rank, placement in enumerate(placements)

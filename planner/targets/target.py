@@ -154,12 +154,12 @@ class PartialLayout:
     """Some of a layout's keys, and the trainer's rules that need more of them to give a verdict."""
 
     keys: dict[str, Any]
-    waiting: tuple[tuple[str, Rule], ...]  # each rule after the key that it waits for
+    waiting: Mapping[str, tuple[Rule, ...]]  # by the key that they wait for
 
     @classmethod
     def empty(cls, target: Target, first_key: str = "tp") -> PartialLayout:
         """No key decided. Every rule is first asked once `first_key` is."""
-        return cls({}, tuple((first_key, rule) for rule in target.rules))
+        return cls({}, {first_key: tuple(target.rules)})
 
     def decided(self, more: dict[str, Any], model: Model, cluster: Cluster, job: Job) -> PartialLayout | None:
         """This layout with more keys; None if a rule refuses it.
@@ -168,19 +168,19 @@ class PartialLayout:
         reads a key that it declared and that is still open. Any other missing attribute is a fault in the rule.
         """
         keys = self.keys | more
+        due = [key for key in self.waiting if key in keys]
+        if not due:
+            return PartialLayout(keys, self.waiting)
         layout = _DecidedKeys(keys)
         case = Case(model, cluster, job, cast(Layout, layout))
-        waiting = []
-        for entry in self.waiting:
-            if entry[0] not in keys:
-                waiting.append(entry)
-                continue
-            rule = entry[1]
-            try:
-                if rule.check(case):
-                    return None
-            except AttributeError as missing:
-                if missing.obj is not layout or missing.name not in rule.keys:
-                    raise
-                waiting.append((missing.name, rule))
-        return PartialLayout(keys, tuple(waiting))
+        waiting = dict(self.waiting)
+        for key in due:
+            for rule in waiting.pop(key):
+                try:
+                    if rule.check(case):
+                        return None
+                except AttributeError as missing:
+                    if missing.obj is not layout or missing.name not in rule.keys:
+                        raise
+                    waiting[missing.name] = (*waiting.get(missing.name, ()), rule)
+        return PartialLayout(keys, waiting)

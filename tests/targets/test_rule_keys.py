@@ -55,8 +55,8 @@ def test_a_rule_waits_only_for_a_key_that_its_verdict_needs():
         return "No." if case.layout.tp > 2 or case.layout.zero else None
 
     assert decide(check, tp=4) is None
-    assert [key for key, _ in decide(check, tp=2).waiting] == ["zero"]
-    assert decide(check, tp=2, zero=0).waiting == ()
+    assert list(decide(check, tp=2).waiting) == ["zero"]
+    assert decide(check, tp=2, zero=0).waiting == {}
 
 
 @pytest.mark.parametrize(

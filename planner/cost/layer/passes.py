@@ -87,11 +87,24 @@ def passes_of(
     policy: ActivationPolicy,
 ) -> LayerPasses:
     """The layer's passes. The policy applies only to blocks that have a backward pass."""
-    if layer_type.training == "frozen" or layer_type.role != "block":
-        policy = KEEP_ALL
+    return passes_under(workload, layer_type, kernels, groups, layout, [policy])[0]
+
+
+def passes_under(
+    workload: Workload,
+    layer_type: LayerType,
+    kernels: Kernels,
+    groups: ModelGroups,
+    layout: Layout,
+    policies: Sequence[ActivationPolicy],
+) -> list[LayerPasses]:
+    """The layer's passes under each of several policies."""
     graphs = "none" if layout.cuda_graphs == "layers" and layer_type.role != "block" else layout.cuda_graphs
     work = workload.work(layer_type, kernels, layout)
-    return _passes(workload, work, groups, ModelTraffic.of(layout), policy, graphs)
+    traffic = ModelTraffic.of(layout)
+    if layer_type.training == "frozen" or layer_type.role != "block":
+        return [_passes(workload, work, groups, traffic, KEEP_ALL, graphs)] * len(policies)
+    return [_passes(workload, work, groups, traffic, policy, graphs) for policy in policies]
 
 
 @cached

@@ -2,11 +2,29 @@
 
 from __future__ import annotations
 
-from planner.cost.network.process_groups import Call, Placement
+from collections.abc import Callable
+from functools import cache
+
+from planner.cost.network.process_groups import Call, Group, Placement
 from planner.cost.overlap import overlapped_s
 from planner.cost.pricing import Pricing
 from planner.plan.layout import Layout
 from planner.plan.schedules.schedule import Pipeline
+
+# From a placement, a hop and the elements per sample: the send, if there is a hop, and what it adds to a pass.
+Sender = Callable[[Placement, int | None, float], tuple[Call | None, float]]
+
+
+def sender(pricing: Pricing, layout: Layout) -> Sender:
+    """What prices a layout's sends. Most of them are alike, and are priced once."""
+    links = pricing.links(layout)
+
+    @cache
+    def over(link: Group, placement: Placement, elements: float) -> tuple[Call, float]:
+        call = Call("pipeline", "send_recv", link, send_bytes(pricing, layout, elements))
+        return call, send_wait_s(pricing, layout, placement, call)
+
+    return lambda placement, hop, elements: (None, 0) if hop is None else over(links[hop], placement, elements)
 
 
 def send_call(pricing: Pricing, layout: Layout, hop: int, elements: float) -> Call:

@@ -15,7 +15,7 @@ from planner.cost.memory.model_state import Sharding, State
 from planner.cost.memory.overhead import overhead_of
 from planner.cost.memory.peak import held_at_peak_bytes
 from planner.cost.network.process_groups import Call, Placement
-from planner.cost.pipeline.p2p import send_call, send_wait_s
+from planner.cost.pipeline.p2p import Sender
 from planner.cost.pricing import Pricing
 from planner.plan.layout import Layout
 from planner.plan.schedules.schedule import Moment, Pipeline
@@ -68,20 +68,18 @@ class StageCost:
 
 
 def chunk_of(
-    pricing: Pricing, layout: Layout, placement: Placement, index: int, layers: Sequence[PricedLayer], cut: float
+    pricing: Pricing,
+    pipeline: Pipeline,
+    send: Sender,
+    placement: Placement,
+    index: int,
+    layers: Sequence[PricedLayer],
+    cut: float,
 ) -> Chunk:
     """The chunk with this index and these layers. `cut` is the elements per sample that come in."""
-    pipeline = layout.pipeline(pricing.global_batch)
-
-    def send(hop: int | None, elements: float) -> tuple[Call | None, float]:
-        if hop is None:
-            return None, 0
-        call = send_call(pricing, layout, hop, elements)
-        return call, send_wait_s(pricing, layout, placement, call)
-
     elements_out = layers[-1][0].body.output.at(pricing.seq_len) if layers else cut
-    forward_send, forward_wait_s = send(pipeline.hop_after(index), elements_out)
-    backward_send, backward_wait_s = send(pipeline.hop_after(index - 1), cut)
+    forward_send, forward_wait_s = send(placement, pipeline.hop_after(index), elements_out)
+    backward_send, backward_wait_s = send(placement, pipeline.hop_after(index - 1), cut)
     return Chunk(
         layers,
         forward_s=sum([cost.forward_s for _, cost in layers]) + forward_wait_s + pricing.bookkeeping_s,

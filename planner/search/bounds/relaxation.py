@@ -75,6 +75,7 @@ class Frame(NamedTuple):
 
     blocks: int  # the common ones
     rooms_bytes: Sequence[float]  # per stage
+    room_bytes: float  # their sum
     reserved: float  # over allocated, for activations
     straggling: float
     bookkeeping_s: float
@@ -111,8 +112,11 @@ def bound_s(
     best_s = inf
     fitting: list[tuple[float, float]] = []  # time and excess bytes, of the strategies that may be mixed
     spilling: list[tuple[float, float]] = []
+    roomy_s = [inf, inf]  # by `reshard`: the passes of an option that fits with even stages, which no slower one beats
     for strategy, row, mixes in frame.options:
         passes = pass_table[row]
+        if passes.time_s >= roomy_s[strategy.reshard] and not (mixes and spilling):
+            continue
         shards = shard_table[strategy.reshard]
         in_flight = 0 if strategy.offload else mixed_in_flight if mixes else flow.in_flight
         excess_bytes = _excess_bytes(frame, passes, shards, in_flight, micro_batches)
@@ -130,6 +134,8 @@ def bound_s(
             step_s = _fluid_s(frame, micro_batches, passes, shards, model_s, flow)
         if excess_bytes <= 0:
             best_s = min(best_s, step_s)
+            if most <= ceil(frame.blocks / stages) and not strategy.offload:
+                roomy_s[strategy.reshard] = min(roomy_s[strategy.reshard], passes.time_s)
         if mixes:
             (fitting if excess_bytes <= 0 else spilling).append((step_s, excess_bytes))
     for quick_s, over_bytes in spilling:  # the mix of two that just fits
@@ -150,7 +156,7 @@ def _excess_bytes(frame: Frame, passes: PassTotals, shards: ShardTotals, in_flig
     working_stages = max(1, min(stages - 2, frame.blocks // 2))
     working_bytes = max(working_stages * (passes.block_working_bytes + shards.working_bytes), passes.working_bytes)
     lasting_bytes = shards.resident_bytes + stages * shards.overhead_bytes
-    return lasting_bytes + frame.reserved * (held_bytes + working_bytes) - sum(frame.rooms_bytes)
+    return lasting_bytes + frame.reserved * (held_bytes + working_bytes) - frame.room_bytes
 
 
 def _most_blocks(frame: Frame, passes: PassTotals, shards: ShardTotals, in_flight: Sequence[float]) -> int:
@@ -255,7 +261,7 @@ def _slowest_stage_s(frame: Frame, passes: PassTotals) -> float:
         own_block_s = block_s
         beside_s = passes.head_s
         share = max(0, int((frame.blocks * block_s + beside_s) / stages / block_s - beside_s / block_s))
-    return min(
-        max(own * own_block_s + beside_s, ceil((frame.blocks - own * special) / (stages - special)) * block_s)
-        for own in (share, share + 1)
-    )
+    others = stages - special
+    below_s = max(share * own_block_s + beside_s, ceil((frame.blocks - share * special) / others) * block_s)
+    above_s = max((share + 1) * own_block_s + beside_s, ceil((frame.blocks - (share + 1) * special) / others) * block_s)
+    return min(below_s, above_s)

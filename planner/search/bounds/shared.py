@@ -10,10 +10,10 @@ from planner.plan.layout import Layout
 from planner.plan.schedules import SCHEDULES
 from planner.plan.schedules.schedule import Pipeline
 from planner.plan.split import balanced_blocks
-from planner.search.bounds.relaxation import Flow, flow_of
+from planner.search.bounds.relaxation import Flow, Option, flow_of
 from planner.search.bounds.tables import PassTable, PassTotals, ShardTable, Tables, common_blocks, floor, scaled
 from planner.search.partition.chunk_sizes import Chain, sizes_of
-from planner.search.space.layer_strategies import policies_of
+from planner.search.space.layer_strategies import policies_of, schemes_of
 from planner.search.space.layouts import Keys, Space
 from planner.targets.target import PartialLayout
 
@@ -47,6 +47,8 @@ class SharedWork:
         self._graph_kinds = space.graph_kinds() or [[]]
         self.children = cache(self._children)
         self.shard_table = cache(self._shard_table)
+        self.scaled = cache(scaled)
+        self.options = cache(self._options)
         self.switches = cache(self._undominated_switches)
         self.schedules = cache(self._schedules)
         self.best_flow = cache(self._best_flow)
@@ -82,6 +84,13 @@ class SharedWork:
                 elif not each.keys["local_weights"]:
                     too_few = each.keys["shard_size"]
         return fitting
+
+    def _options(self, kind: PartialLayout, uniform: bool) -> list[Option]:
+        """The strategies that the trainer allows the blocks with this kind of sharding."""
+        schemes = list(schemes_of(self.space, kind, uniform=uniform))
+        mixing = [scheme.strategies for scheme in schemes if len(scheme.strategies) > 1]
+        mixes = {scheme.options[0]: False for scheme in schemes} | {each: True for some in mixing for each in some}
+        return [Option(strategy, self.tables.policies.index(strategy.policy), mixes[strategy]) for strategy in mixes]
 
     def _undominated_switches(self, parent: PartialLayout) -> list[tuple[PartialLayout, PassTable]]:
         """The settings of the switches, less those whose table is no better than an earlier one's in any entry."""

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 from planner.cost.data_parallel import gradient_sync
 from planner.cost.data_parallel.sharding import sharded
 from planner.cost.layer.layer_types import LayerType
-from planner.cost.layer.passes import passes_of
+from planner.cost.layer.passes import LayerPasses, passes_under
 from planner.cost.layer.roofline import Kernels
 from planner.cost.memory import overhead
 from planner.cost.memory.model_state import Sharding, uses_autocast
@@ -116,10 +116,7 @@ class Tables:
         shape = Layout(**_ANY_ALGORITHM | keys)
         dp = pricing.cluster.devices // (shape.devices * pp)
         placements = Counter(pricing.placements(Layout(dp=dp, pp=pp, **keys)))
-        tables = [
-            tuple(_pass_totals(pricing, pricing.kernels(each), each.model, shape, policy) for policy in self.policies)
-            for each in placements
-        ]
+        tables = [_pass_table(pricing, pricing.kernels(each), each.model, shape, self.policies) for each in placements]
         return tables[0] if len(tables) == 1 else _shared(tables, placements)
 
     def slow_stages(self, pp: int) -> int:
@@ -142,15 +139,19 @@ class Tables:
 
 
 @cached
-def _pass_totals(
-    workload: Workload, kernels: Kernels, groups: ModelGroups, layout: Layout, policy: ActivationPolicy
-) -> PassTotals:
+def _pass_table(
+    workload: Workload, kernels: Kernels, groups: ModelGroups, layout: Layout, policies: tuple[ActivationPolicy, ...]
+) -> PassTable:
+    by_type = [passes_under(workload, each, kernels, groups, layout, policies) for each in workload.type_counts]
+    return tuple([_pass_totals(workload, row) for row in zip(*by_type, strict=True)])
+
+
+def _pass_totals(workload: Workload, by_type: Sequence[LayerPasses]) -> PassTotals:
     time_s = forward_s = backward_s = forward_host_s = backward_host_s = head_s = deferrable_s = 0.0
     held_bytes = end_bytes = working_bytes = 0.0
     block_s = block_held_bytes = block_working_bytes = inf
     common = common_blocks(workload)
-    for layer_type, count in workload.type_counts.items():
-        passes = passes_of(workload, layer_type, kernels, groups, layout, policy)
+    for (layer_type, count), passes in zip(workload.type_counts.items(), by_type, strict=True):
         layer_s = paced_s(passes.forward_s, passes.forward_host_s) + paced_s(passes.backward_s, passes.backward_host_s)
         time_s += count * layer_s
         forward_s += count * passes.forward_s

@@ -14,10 +14,9 @@ from planner.plan.layout import Layout
 from planner.plan.lossy import PERIODIC
 from planner.plan.schedules import SCHEDULES
 from planner.plan.schedules.schedule import Pipeline
-from planner.search.bounds.relaxation import Flow, Frame, Option, Scheduled, bound_s, flow_of
+from planner.search.bounds.relaxation import Flow, Frame, Scheduled, bound_s, flow_of
 from planner.search.bounds.shared import SharedWork
-from planner.search.bounds.tables import PassTable, ShardTable, common_blocks, floor, scaled
-from planner.search.space.layer_strategies import schemes_of
+from planner.search.bounds.tables import PassTable, ShardTable, common_blocks, floor
 from planner.search.space.layouts import Keys
 from planner.targets.target import PartialLayout
 
@@ -47,7 +46,7 @@ class Tree:
         self.uniform = uniform
         may_skip_waits = any(name in PERIODIC for name in self.pricing.job.allow)
         self.straggling = 1 if may_skip_waits else self.pricing.straggling(Layout(dp=self.pricing.cluster.devices))
-        self._rooms_bytes = functools.cache(self._stage_rooms_bytes)
+        self._frame = functools.cache(self._frame_without_options)
 
     def roots(self) -> Iterator[TreeNode]:
         for partial in self.shared.children(self.space.tensor_degrees, self.space.root):
@@ -95,40 +94,37 @@ class Tree:
             for partial in self.shared.children(self.space.micro_batches, kind):
                 count = self._micro_batches(partial.keys)
                 if flow := self.shared.best_flow(partial.keys["pp"], count):
-                    table = scaled(per_sample, partial.keys["micro_batch"])
+                    table = self.shared.scaled(per_sample, partial.keys["micro_batch"])
                     least_s = bound_s(branch.frame, count, table, branch.least, flow)
                     yield TreeNode(least_s, partial, functools.partial(self._switches, partial, branch, flow))
 
     def _micro_batches(self, keys: Keys) -> int:
         return int(self.pricing.global_batch // (keys["dp"] * keys["micro_batch"]))
 
-    def _stage_rooms_bytes(self, pp: int) -> list[float]:
-        layout = Layout(dp=self.pricing.cluster.devices // pp, pp=pp)
-        return [overhead.capacity_bytes(self.pricing, layout, rank) * (1 - self.margin) for rank in range(pp)]
-
     def _branch(self, kind: PartialLayout) -> Branch | None:
         """None if no sharding of this kind fits, or the trainer allows no strategy with it."""
-        pricing = self.pricing
-        rooms_bytes = self._rooms_bytes(kind.keys["pp"])
-        shardings = self.shared.shardings(kind, sum(rooms_bytes))
-        schemes = list(schemes_of(self.space, kind, uniform=self.uniform)) if shardings else []
-        if not schemes:
+        frame = self._frame(kind.keys["pp"])
+        shardings = self.shared.shardings(kind, frame.room_bytes)
+        if not shardings or not (options := self.shared.options(kind, self.uniform)):
             return None
-        mixing = [scheme.strategies for scheme in schemes if len(scheme.strategies) > 1]
-        mixes = {scheme.options[0]: False for scheme in schemes} | {each: True for some in mixing for each in some}
-        policies = self.shared.tables.policies
-        frame = Frame(
+        return Branch(frame._replace(options=options), shardings, floor([table for _, table in shardings]))
+
+    def _frame_without_options(self, pp: int) -> Frame:
+        pricing = self.pricing
+        layout = Layout(dp=pricing.cluster.devices // pp, pp=pp)
+        rooms_bytes = [overhead.capacity_bytes(pricing, layout, rank) * (1 - self.margin) for rank in range(pp)]
+        return Frame(
             blocks=sum(common_blocks(pricing).values()),
             rooms_bytes=rooms_bytes,
+            room_bytes=sum(rooms_bytes),
             reserved=pricing.activation_reserve,
             straggling=self.straggling,
             bookkeeping_s=pricing.bookkeeping_s,
             step_host_s=pricing.step_host_s,
             host_bytes_per_s=max(pricing.kernels_on(each).host_bytes_per_s for each in pricing.cluster.device_kinds),
-            options=[Option(strategy, policies.index(strategy.policy), mixes[strategy]) for strategy in mixes],
-            slow_stages=self.shared.tables.slow_stages(kind.keys["pp"]),
+            options=(),
+            slow_stages=self.shared.tables.slow_stages(pp),
         )
-        return Branch(frame, shardings, floor([table for _, table in shardings]))
 
     def _switches(self, parent: PartialLayout, branch: Branch, flow: Flow) -> Iterator[TreeNode]:
         count = self._micro_batches(parent.keys)

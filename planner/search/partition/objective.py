@@ -18,8 +18,8 @@ from planner.cost.layer.layer_types import LayerType
 from planner.cost.memory import overhead
 from planner.cost.memory.model_state import Sharding
 from planner.cost.memory.peak import held_at_peak_bytes
-from planner.cost.network.process_groups import Call, Group, Placement
-from planner.cost.pipeline.p2p import send_bytes, send_wait_s
+from planner.cost.network.process_groups import Placement
+from planner.cost.pipeline.p2p import sender
 from planner.cost.pipeline.stage import StageCost, chunk_of, optimizer_step_bytes, stage_cost
 from planner.cost.pricing import Pricing
 from planner.cost.step import tied_call
@@ -83,7 +83,7 @@ class Surrogate:
         self.cost = cache(self._cost)
         self.item = cache(self._item)
         self.reference = cache(self._reference)
-        self._send_s = cache(self._wait_for_send_s)
+        self._send = sender(pricing, layout)
         self._exchange = cache(self._exposed_exchange)
 
     def _cost(self, placement: Placement, layer_type: LayerType, strategy: Strategy) -> LayerCost:
@@ -112,17 +112,9 @@ class Surrogate:
         """A chunk's sends, for so many elements per sample at its two cuts, and the host's work around its passes."""
         time_s = 2 * self.pricing.bookkeeping_s
         for cut, elements in ((chunk - 1, elements_in), (chunk, elements_out)):
-            if (hop := self.pipeline.hop_after(cut)) is not None:
-                time_s += self._send_s(self.placement_of(chunk), self._links[hop], elements)
+            _, wait_s = self._send(self.placement_of(chunk), self.pipeline.hop_after(cut), elements)
+            time_s += wait_s
         return Item(self._weights.slowest * time_s * self._straggling, self._weights.fill * time_s * self._straggling)
-
-    @cached_property
-    def _links(self) -> tuple[Group, ...]:
-        return self.pricing.links(self.layout)
-
-    def _wait_for_send_s(self, placement: Placement, link: Group, elements: float) -> float:
-        call = Call("pipeline", "send_recv", link, send_bytes(self.pricing, self.layout, elements))
-        return send_wait_s(self.pricing, self.layout, placement, call)
 
     def _trained(self, layer_type: LayerType) -> float:
         return self.pricing.parameters(layer_type, self._sharding.split).trained if layer_type.role == "block" else 0
@@ -138,7 +130,7 @@ class Surrogate:
             layer_types = pricing.layer_types[span.start : span.stop]
             layers = [(each, self.cost(placement, each, self.ends)) for each in layer_types]
             cut = pricing.layer_types[span.start - 1].body.output.at(pricing.seq_len) if index else 0
-            chunks.append(chunk_of(pricing, self.layout, placement, index, layers, cut))
+            chunks.append(chunk_of(pricing, self.pipeline, self._send, placement, index, layers, cut))
         return stage_cost(pricing, self.layout, rank, placement, chunks)
 
     def _exposed_exchange(self, placement: Placement) -> _ExposedExchange:

@@ -45,6 +45,7 @@ class Patterns:
         self.chain = chain
         self.scheme = scheme
         self._of_run = cache(self._patterns_of)
+        self._thinned_patterns = cache(self._thinned_patterns_of)
         self._mixes = cache(self._mixes_of)
         self._repeated = cache(self._mixes_of_one_type)
 
@@ -62,16 +63,14 @@ class Patterns:
         placement = surrogate.placement_of(chunk)
         ends = [surrogate.item(placement, each, surrogate.ends) for each in self.chain.ends(chunk, pipeline.chunks)]
         around = total((1, item) for item in (*ends, surrogate.edge(chunk, run.elements_in, run.elements_out)))
-        is_alone = pipeline.virtual_stages == 1
-        mixes = self._mixes(placement, run.layer_types)
-        patterns = (
-            Pattern(run, mix.choices, total([(1, around), (1, mix.item)]))
-            for mix in (mixes if is_alone else _thinned(mixes, MOST_PATTERNS))
-        )
-        if not is_alone:
-            return list(patterns)
+        if pipeline.virtual_stages > 1:
+            return self._thinned_patterns(placement, run, around)
+        patterns = (_pattern(run, mix, around) for mix in self._mixes(placement, run.layer_types))
         # A chunk that has its rank to itself takes the first mix that fits, which is the quickest.
         return list(islice((each for each in patterns if surrogate.fits(pipeline.rank_of(chunk), [each.item])), 1))
+
+    def _thinned_patterns_of(self, placement: Placement, run: BlockRun, around: Item) -> list[Pattern]:
+        return [_pattern(run, mix, around) for mix in _thinned(self._mixes(placement, run.layer_types), MOST_PATTERNS)]
 
     def _mixes_of(self, placement: Placement, layer_types: tuple[LayerType, ...]) -> list[Mix]:
         """The undominated mixes of these blocks, from the quickest to the leanest."""
@@ -94,6 +93,10 @@ class Patterns:
             item = total([(count, self.surrogate.item(placement, layer_type, strategy))])
             mixes.append(Mix(item, ((layer_type, strategy, count),)))
         return [mixes[index] for index in _undominated([_point(mix.item) for mix in mixes])]
+
+
+def _pattern(run: BlockRun, mix: Mix, around: Item) -> Pattern:
+    return Pattern(run, mix.choices, total([(1, around), (1, mix.item)]))
 
 
 def _point(item: Item) -> tuple[float, float, float]:

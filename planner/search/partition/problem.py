@@ -27,6 +27,7 @@ from planner.targets.target import PartialLayout
 EVENING_MOVES = 24
 COUNTS = 12  # of leading blocks; a stage with more blocks tries about so many counts
 MOST_CHOICES = 1200  # of a size for a chunk under a variant, in one ILP
+MOST_PICKS = 8000  # patterns of one variant over all chunks: with more, the solver ends before it finds anything
 _LATE_KEYS = ("bucket_mib", "buckets", "priority", "priority_streams")  # pinned, or left at their defaults
 
 
@@ -182,7 +183,9 @@ class Candidate:
             room -= sum(map(len, sizes))
             patterns = Patterns(splitter.surrogate, self.chain, scheme).within(sizes)
             patterns = [[each for each in row if each.item.load_s <= ceiling_s] for row in patterns]
-            if all(patterns):
+            if sum(map(len, patterns)) > MOST_PICKS:
+                unproved_s = min(unproved_s, bound.step_s)
+            elif all(patterns):
                 variants.append(Variant(splitter.surrogate, scheme, patterns, bound.slowest_s))
         if not variants:
             return None, unproved_s

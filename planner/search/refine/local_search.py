@@ -65,8 +65,10 @@ class LocalSearch:
         """The best of those that beat the step, after the penalty for complexity."""
         best = None
         wanted_s = score_s(step) * (1 - WORTH)
-        for other in filter(None, map(self._priced, assignments)):
-            if score_s(other) < wanted_s:
+        for assignment in assignments:
+            if self._prices_left <= 0:
+                break
+            if (other := self._priced(assignment)) and score_s(other) < wanted_s:
                 best = other
                 wanted_s = score_s(other) * (1 - 1e-9)
         return best
@@ -80,7 +82,7 @@ class LocalSearch:
             shape_objections(space.model, space.cluster.devices, space.pricing.global_batch, layout),
             meaning_objections(space.model, layout),
         )
-        if self._prices_left <= 0 or any(basic) or not space.keeps_pins(layout):
+        if any(basic) or not space.keeps_pins(layout):
             return None
         if objections(space.target, case) or assignment_objections(space.target, case, assignment):
             return None
