@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from planner.plan.document import Prediction
 from planner.plan.layout import Layout
 
@@ -59,6 +61,18 @@ def layout_text(layout: Layout, *, brief: bool = False) -> str:
     if layout.shard_size == layout.replicas:
         shown.pop("shard_size", None)
     return " ".join([degrees, *(f"{key}={value_text(v)}" for key, v in shown.items() if not brief or key in _BRIEF)])
+
+
+def distinct_texts(rivals: Sequence[tuple[str, Layout]], *others: tuple[str, Layout]) -> list[str]:
+    """Each trainer's layout in brief, with the keys that tell it from any other that would read the same."""
+    briefs = {layout: layout_text(layout, brief=True) for _, layout in (*rivals, *others)}
+    texts = []
+    for trainer, layout in rivals:
+        alike = [other for name, other in (*rivals, *others) if (name, briefs[other]) == (trainer, briefs[layout])]
+        differing = (key for key, value in vars(layout).items() if any(getattr(each, key) != value for each in alike))
+        shown = (f"{key}={value_text(getattr(layout, key)) or 'default':.40}" for key in differing if key != "buckets")
+        texts.append(" ".join([briefs[layout], *shown]))
+    return texts
 
 
 def why_slower(prediction: Prediction, best: Prediction) -> str:

@@ -28,6 +28,14 @@ SPILLED = """() => [...document.querySelectorAll('section text, section span, .t
     const card = (scroll || each.closest('section, .tile')).getBoundingClientRect();
     return box.width && (box.left < card.left - 1 || (!scroll && box.right > card.right + 1));
 }).map(each => each.textContent)"""
+CUT_OR_COLLIDING = """() => {
+    const tables = [...document.querySelectorAll('table')];
+    const cut = tables.filter(each => each.scrollWidth > each.parentNode.clientWidth + 1);
+    const ticks = [...document.querySelectorAll('.tick')].filter(each => each.getBoundingClientRect().width);
+    const colliding = ticks.filter((each, index) => index && each.parentNode == ticks[index - 1].parentNode
+        && each.getBoundingClientRect().left < ticks[index - 1].getBoundingClientRect().right);
+    return [...cut, ...colliding].map(each => each.textContent.slice(0, 40));
+}"""
 
 
 def page_of(plan):
@@ -39,6 +47,27 @@ def test_names_stay_text_and_nothing_is_fetched():
     assert "&lt;script&gt;" in page
     assert not re.search(r"<script|<img|<link|href=|url\(|@import|https?:", page)
     assert set(SECTIONS) <= set(re.findall(r'<section id="(.+?)"', page))
+
+
+def test_a_plain_plan_says_that_it_fits_and_has_no_empty_chart():
+    plan = planner.estimate("gpt2", "dgx-h100", target="accelerate", devices=1, tokens="2B", price_per_device_hour=3)
+    page = explain_page(explain(plan, lambda share: None, survey=False))
+    assert "It fits, with" in page and "none is recomputed" in page
+    assert "for 2B tokens at 3 a device-hour" in page
+
+
+def test_a_fit_inside_the_margin_is_the_first_thing_said():
+    plan = planner.estimate("gpt2", "dgx-h100", target="accelerate", devices=1, memory_margin=0.99)
+    page = explain_page(explain(plan, lambda share: None, survey=False))
+    assert page.index("only inside the margin") < page.index('class="tiles"')
+
+
+def test_each_length_has_its_own_cheapest_size(cli, tmp_path):
+    over = ("--over", "devices=1,2", "--over", "seq_len=256,512", "--tokens", "1B", "--deadline", "7d")
+    cli("sweep", "gpt2", "--cluster", "dgx-h100", "--target", "accelerate", *over, "--html", tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert page.count("Cheapest within 7 days") == page.count('<tr class="marked">') == 2
+    assert "gpt2 on dgx-h100" in page
 
 
 def test_a_strip_joins_what_it_cannot_draw_apart():
@@ -81,7 +110,7 @@ def checked_tab(browser, path):
     tab.on("request", lambda request: requests.append(request.url))
     tab.on("console", lambda message: complaints.append(message.text))
     tab.goto(path.as_uri())
-    for scheme, width in (("dark", 390), ("light", 1200)):
+    for scheme, width in (("dark", 320), ("dark", 390), ("light", 1200)):
         tab.emulate_media(color_scheme=scheme)
         tab.set_viewport_size({"width": width, "height": 800})
         colours = tab.evaluate(
@@ -90,7 +119,7 @@ def checked_tab(browser, path):
         ink, paper = (sum(map(int, re.findall(r"\d+", colour))) for colour in colours)
         assert (ink - paper if scheme == "dark" else paper - ink) > 500
         assert tab.evaluate("document.documentElement.scrollWidth") <= width
-        assert tab.evaluate(SPILLED) == []
+        assert tab.evaluate(SPILLED) == tab.evaluate(CUT_OR_COLLIDING) == []
     assert (requests, complaints) == ([path.as_uri()], [])
     assert tab.locator("script, img").count() == 0
     return tab

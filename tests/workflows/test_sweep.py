@@ -52,7 +52,9 @@ def test_points_without_a_plan_stay_as_rows(cli):
     assert [point["status"] for point in sweep["points"]] == ["illegal", "nothing_fits", "fits"]
     assert "do not fill nodes" in sweep["points"][0]["reason"]
     assert "GiB more than" in sweep["points"][1]["reason"]
-    assert sweep["series"] == [{"at": {}, "points": [1, 2, 0], "smallest": 2, "scales_to": 2}]
+    assert sweep["series"] == [
+        {"at": {}, "points": [1, 2, 0], "smallest": 2, "scales_to": 2, "fastest": 2, "cheapest": None}
+    ]
 
 
 def test_layout_keys_are_pinned_and_clusters_need_no_flag(cli):

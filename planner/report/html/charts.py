@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from planner import __version__
-from planner.plan.describe import layout_text
 from planner.report import text
 
 GRID = 4000  # columns across a strip
@@ -62,7 +61,8 @@ def log_scale(low: float, high: float, room: float = 0.06) -> Scale:
 def short(value: float) -> str:
     """To three digits: 1.5M."""
     value = float(f"{value:.3g}")
-    suffix, scale = next((s, v) for s, v in (("B", 1e9), ("M", 1e6), ("k", 1e3), ("", 1)) if value >= v or v == 1)
+    scales = {"T": 1e12, "B": 1e9, "M": 1e6, "k": 1e3}
+    suffix, scale = next((each for each in scales.items() if value >= each[1]), ("", 1))
     return f"{value / scale:,g}{suffix}"
 
 
@@ -105,6 +105,6 @@ def render(template: str, **values: Any) -> str:
         keep_trailing_newline=True,
     )
     pages.filters |= {"seconds": text.seconds, "size": text.size, "figure": text.figure}
-    pages.filters |= {"percent": "{:.1%}".format, "brief": lambda layout: layout_text(layout, brief=True)}
+    pages.filters |= {"percent": "{:.1%}".format}
     page = pages.get_template(template).render(version=__version__, grid=GRID, **values)
     return page.encode(errors="replace").decode()  # JSON can spell half a surrogate pair, and UTF-8 cannot

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any, NamedTuple
 
-from planner.plan.describe import CAUSE_NAMES, layout_text
-from planner.plan.document import Plan
+from planner.cluster.guesses import deciding_guesses
+from planner.model.graph import Model
+from planner.plan.describe import CAUSE_NAMES, distinct_texts, layout_text
+from planner.plan.document import PlacedLayer, Plan
 from planner.plan.layout import Layout, Strategy
 from planner.plan.split import chunk_ranges
 from planner.report import text
-from planner.report.html.charts import Part, linear_scale, log_scale, render, short, stacked, strip_path
+from planner.report.html.charts import Part, Tick, linear_scale, log_scale, render, short, stacked, strip_path
 from planner.report.html.timeline_chart import Label, Stroke, timeline_of
 from planner.report.terminal import explain
 from planner.report.terminal import plan as plan_view
@@ -22,6 +24,8 @@ from planner.workflows.explain.explain import Explained
 
 MOST_STAGES = 16  # that get a row
 MOST_LAYER_KINDS = 16
+MOST_RUNS = 6  # of consecutive layers, that a row names
+MEMORY_NAMES = {"slack": "lost in the allocator", "context": "CUDA and NCCL"}
 STRIP = 22  # pixels between two rows of the layers' chart
 SLOWEST_SHOWN = 8  # times the plan's step: slower candidates would flatten the rest
 
@@ -37,10 +41,12 @@ class Dot(NamedTuple):
 def explain_page(explained: Explained) -> str:
     plan, step, explanation = explained
     ranks = shown_ranks(plan.layout.pp, {explanation.bound.slowest_stage, explanation.bound.fullest_stage})
+    stages = text.shortened(plan_view.stages_text(plan))
+    rivals = [(each.trainer, each.layout) for each in explanation.alternatives]
     facts = {
         "Layout": layout_text(plan.layout),
         "LOSSY": lossy_text(plan),
-        "Stages": text.shortened(plan_view.stages_text(plan)),
+        "Stages": f"Counts by stage: {stages}" if plan.layout.pp > 1 else stages,
         "Job": plan_view.job_text(plan),
         "Run": budget_text(plan.budget),
         "Search": plan_view.search_text(plan),
@@ -51,7 +57,10 @@ def explain_page(explained: Explained) -> str:
         plan=plan,
         explanation=explanation,
         words=explain,
+        verdict=_verdict(plan),
+        guesses=list(deciding_guesses(plan.cluster)),
         tiles=_tiles(plan),
+        layout_names=distinct_texts(rivals, (plan.trainer, plan.layout)),
         facts={name: fact for name, fact in facts.items() if fact},
         bounds=list(explain.bound_sentences(explained)),
         names=CAUSE_NAMES,
@@ -75,6 +84,22 @@ def shown_ranks(stages: int, wanted: set[int]) -> list[int]:
     return sorted(wanted | {round(index * (stages - 1) / (count - 1)) for index in range(count)})
 
 
+def _verdict(plan: Plan) -> tuple[str, bool]:
+    """Whether it fits, as a sentence, and whether that is bad news."""
+    prediction = plan.prediction
+    if not prediction.fits:
+        return f"It does not fit: {plan_view.memory_text(prediction)}.", True
+    if _is_inside_margin(plan):
+        margin = f"{plan.job.memory_margin:.0%}"
+        return f"It fits only inside the margin of {margin}, and so may still run out of memory.", True
+    return f"It fits, with {prediction.headroom_gib:.1f} GiB free.", False
+
+
+def _is_inside_margin(plan: Plan) -> bool:
+    allowed = 1 - plan.job.memory_margin + 1e-6
+    return any(stage.peak_memory_gib > allowed * stage.capacity_gib for stage in plan.stages)
+
+
 def _tiles(plan: Plan) -> list[tuple[str, str, str, bool]]:
     """A name, a figure, a remark, and whether it is bad news."""
     prediction, budget = plan.prediction, plan.budget
@@ -85,13 +110,16 @@ def _tiles(plan: Plan) -> list[tuple[str, str, str, bool]]:
         ("Step", text.seconds(prediction.step_time_s), f"likely {likely}", False),
         ("Throughput", rate, unit, False),
         ("MFU", f"{prediction.mfu:.1%}", "of the 16-bit peak", False),
-        ("Peak memory", f"{prediction.peak_memory_gib:,.1f} GiB", room, not prediction.fits),
+        ("Peak memory", f"{prediction.peak_memory_gib:,.1f} GiB", room, _verdict(plan)[1]),
     ]
     if budget:
         days, _, spread = days_text(budget).partition(" (")
         tiles.append(("Whole run", days, f"likely {spread[:-1]}", False))
     if budget and budget.cost and budget.cost_range:
-        tiles.append(("Cost", short(budget.cost), f"likely {' to '.join(map(short, budget.cost_range))}", False))
+        basis = f"for {short(plan.job.tokens or 0)} tokens at {budget.cost / budget.device_hours:.3g} a device-hour"
+        tiles.append(
+            ("Cost", short(budget.cost), f"{basis}; likely {' to '.join(map(short, budget.cost_range))}", False)
+        )
     return tiles
 
 
@@ -107,7 +135,9 @@ def _memory(plan: Plan, ranks: list[int]) -> dict[str, Any]:
         )
         for rank, stage in zip(ranks, stages, strict=True)
     ]
-    return {"rows": rows, "legend": {kind: kind for kind in stages[0].memory_gib}}
+    fullest = max(stages, key=lambda stage: stage.peak_memory_gib / stage.capacity_gib)
+    legend = {kind: f"{MEMORY_NAMES.get(kind, kind)} {gib:.1f} GiB" for kind, gib in fullest.memory_gib.items()}
+    return {"rows": rows, "legend": legend}
 
 
 def _link_parts(busy_s: dict[str, float], step_s: float) -> list[Part]:
@@ -123,7 +153,7 @@ def _layer_strips(plan: Plan) -> dict[str, Any]:
     for chunk, own in groupby(layers, lambda layer: layer.chunk):
         start, end = first / len(layers), (first := first + len(list(own))) / len(layers)
         spans["stage", "stage"].append((start, end))
-        if end - start >= 0.006 * (1 + len(label := str(chunk % plan.layout.pp))):
+        if end - start >= 0.006 * (1 + len(label := str(plan.layout.rank_of(chunk)))):
             numbers.append(Label(round(50 * (start + end), 2), STRIP / 2, label))
     for index, layer in enumerate(layers):
         choices = {
@@ -140,9 +170,26 @@ def _layer_strips(plan: Plan) -> dict[str, Any]:
         "rows": [Label(0, y, row) for row, y in rows.items()],
         "strokes": [Stroke(kind, STRIP - 4, strip_path(own, rows[row], 5)) for (row, kind), own in spans.items()],
         "numbers": numbers,
-        "ends": (text.shortened(layers[0].name), text.shortened(layers[-1].name)),
+        "ticks": _block_ticks(layers),
+        "is_plain": plan.layout.pp == 1 and all(kind in ("stage", "none") for _, kind in spans),
         "legend": {kind: name for kind, name in names.items() if any(kind == used for _, used in spans)},
     }
+
+
+def _block_ticks(layers: list[PlacedLayer]) -> list[Tick]:
+    """The numbers of a few blocks, from 0, each at the middle of its layer."""
+    places = [index for index, layer in enumerate(layers) if layer.role == "block"]
+    numbered = list(enumerate(places))[:: 1 + len(places) // 16]
+    return [Tick(round(100 * (place + 0.5) / len(layers), 2), f"{number:,}") for number, place in numbered]
+
+
+def _layers_text(model: Model, indices: list[int]) -> str:
+    """The layers by name, with each run of consecutive ones as its two ends."""
+    runs = [[index for _, index in run] for _, run in groupby(enumerate(indices), lambda pair: pair[1] - pair[0])]
+    ends = (dict.fromkeys(text.shortened(model.layers[run[end]].name, 60) for end in (0, -1)) for run in runs)
+    named = [" … ".join(each) for each in islice(ends, MOST_RUNS)]
+    others = sum(map(len, runs[MOST_RUNS:]))
+    return ", ".join(named) + f" and {others:,} more" * bool(others)
 
 
 def _layer_rows(explained: Explained) -> tuple[list[list[str]], int]:
@@ -151,25 +198,26 @@ def _layer_rows(explained: Explained) -> tuple[list[list[str]], int]:
     model, assignment, stages = step.pricing.model, step.assignment, step.layout.pp
     kinds = defaultdict(list)
     for chunk, span in enumerate(chunk_ranges(model, assignment.blocks)):
-        stage = step.stages[chunk % stages]
+        stage = step.stages[step.layout.rank_of(chunk)]
         for index, (unit, cost) in zip(span, stage.chunks[chunk // stages].layers, strict=True):
             kinds[unit, assignment.strategies[index], stage.placement.device.name].append((index, cost))
     costliest = set(sorted(kinds, key=lambda kind: -sum(cost.time_s for _, cost in kinds[kind]))[:MOST_LAYER_KINDS])
     rows = []
     for (unit, strategy, device), members in kinds.items():
         if (unit, strategy, device) in costliest:
-            names = dict.fromkeys(text.shortened(model.layers[members[end][0]].name, 60) for end in (0, -1))
+            names = _layers_text(model, [index for index, _ in members])
             cost = max((cost for _, cost in members), key=lambda each: each.time_s)
             figures = [text.seconds(cost.forward_s), text.seconds(cost.backward_s), text.size(cost.held_bytes)]
-            rows.append([" … ".join(names), _strategy_text(strategy), device, f"{len(members):,}", *figures])
+            rows.append([names, _strategy_text(strategy), device, f"{len(members):,}", *figures])
     return rows, sum(len(members) for kind, members in kinds.items() if kind not in costliest)
 
 
 def _strategy_text(strategy: Strategy) -> str:
     chosen = {
-        f"{strategy.recompute} recomputation": strategy.recompute != "none",
+        f"{strategy.recompute_modules or strategy.recompute} recomputation": strategy.recompute != "none",
         "resharded": strategy.reshard,
         "offloaded": strategy.offload,
+        f"{strategy.offload_modules} offloaded": bool(strategy.offload_modules),
     }
     return ", ".join(name for name, applies in chosen.items() if applies) or "plain"
 

@@ -49,6 +49,7 @@ def sweep_page(sweep: Sweep) -> str:
         answers=list(words.answers(sweep)),
         notes=words.notes(sweep),
         table=words.sweep_table(sweep),
+        marked=[each.fastest if sweep.cheapest is None else each.cheapest for each in sweep.comparable],
         charts=charts,
         across=ticks,
         across_name=words.key_text(key),

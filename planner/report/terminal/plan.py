@@ -8,7 +8,7 @@ from itertools import groupby
 from pathlib import Path
 
 from planner.cluster.guesses import deciding_guesses
-from planner.plan.describe import CAUSE_NAMES, layout_text
+from planner.plan.describe import CAUSE_NAMES, distinct_texts, layout_text
 from planner.plan.document import Alternative, PlacedLayer, Plan, Prediction
 from planner.plan.job import Job
 from planner.report import text
@@ -239,8 +239,9 @@ def show_alternatives(alternatives: Sequence[Alternative], best: Prediction) -> 
     if not alternatives:
         return
     text.heading("Runners-up")
-    for each in alternatives:
+    names = distinct_texts([(each.trainer, each.layout) for each in alternatives])
+    for each, layout in zip(alternatives, names, strict=True):
         slower = each.prediction.step_time_s / best.step_time_s - 1
         label = "Roomier fallback, " if each.kind == "fallback" else ""
-        described = f"{label}{each.trainer}, {layout_text(each.layout, brief=True)}: {each.why}"
+        described = f"{label}{each.trainer}, {layout}: {each.why}"
         text.paragraph(described, f"  {slower:>+7.1%} {each.prediction.peak_memory_gib:>5.1f} GiB  ")

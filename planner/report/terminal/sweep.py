@@ -35,7 +35,8 @@ def show_sweep(sweep: Sweep) -> None:
 
 
 def sweep_title(sweep: Sweep) -> str:
-    return f"{sweep.model} over {' and '.join(map(key_text, sweep.over))}"
+    on_cluster = f" on {sweep.cluster}" if sweep.cluster else ""
+    return f"{sweep.model}{on_cluster} over {' and '.join(map(key_text, sweep.over))}"
 
 
 def key_text(key: str) -> str:
@@ -99,13 +100,20 @@ def answers(sweep: Sweep) -> Iterator[str]:
     for series in sweep.series:
         prefix = f"With {place_text(series.at)}. " if series.at else ""
         yield prefix + _scaling_text(sweep, series)
-    if sweep.fastest is not None:
-        yield f"Fastest: {place_text(sweep.points[sweep.fastest].at)}."
+    for among in sweep.comparable:
+        yield from _best_texts(sweep, among)
+
+
+def _best_texts(sweep: Sweep, among: Series | Sweep) -> Iterator[str]:
+    """The fastest and the cheapest of these points."""
+    points = sweep.points if isinstance(among, Sweep) else [sweep.points[index] for index in among.points]
+    if among.fastest is not None:
+        yield f"Fastest: {place_text(sweep.points[among.fastest].at)}."
     limit = sweep.deadline_days
     count, unit = (limit, "day") if limit and limit >= 1 else (24 * (limit or 0), "hour")
     within = f" within {count:.4g} {unit}{'s' * (count != 1)}" if limit else ""
-    budgets = [(point.budget, point) for point in sweep.points if point.budget]
-    if sweep.cheapest is not None and (budget := (point := sweep.points[sweep.cheapest]).budget):
+    budgets = [(point.budget, point) for point in points if point.budget]
+    if among.cheapest is not None and (budget := (point := sweep.points[among.cheapest]).budget):
         price = f"cost {cost_text(budget)}" if budget.cost_range else f"{rough(budget.device_hours)} device-hours"
         risk = " The slow end of that range misses the deadline." if limit and budget.days_range[1] > limit else ""
         yield f"Cheapest{within}: {place_text(point.at)}, with {days_text(budget)} and {price}.{risk}"

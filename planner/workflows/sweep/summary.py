@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from pydantic import Field
@@ -47,11 +47,14 @@ class Series(Record):
     points: list[int] = Field(description="the smallest first")
     smallest: int | None = Field(description="the smallest point that fits")
     scales_to: int | None = Field(description="the largest point with a scaling efficiency of 0.8 or more")
+    fastest: int | None = Field(None, description="as the sweep's, among these points")
+    cheapest: int | None = Field(None, description="the same")
 
 
 class Sweep(Record):
     format: Literal[1] = 1
     model: str
+    cluster: str | None = Field(None, description="its name, unless it is swept")
     over: list[str]
     points: list[Point]
     series: list[Series] = Field(description="empty unless the cluster's size is swept")
@@ -62,6 +65,12 @@ class Sweep(Record):
     )
     largest_key: str | None = Field(None, description="of --largest: each point is at the most of it that fits")
     largest: int | None = Field(None, description="the most of that key at any point; null if nothing fits")
+
+    @property
+    def comparable(self) -> Sequence[Series | Sweep]:
+        """The sets of points that train the same thing: each series if the job or the model differs, or else all."""
+        differs = any(key.startswith(("job.", "model")) for series in self.series for key in series.at)
+        return self.series if differs and len(self.series) > 1 else [self]
 
 
 def answered(model: str, keys: list[str], points: Sequence[Point], deadline_days: float | None) -> Sweep:
@@ -74,7 +83,11 @@ def answered(model: str, keys: list[str], points: Sequence[Point], deadline_days
             points[index] = points[index].model_copy(update={"scaling_efficiency": share})
         scales_to = next((index for index in reversed(fitting) if shares[index] >= LEAST_EFFICIENCY), None)
         smallest = next(iter(fitting), None)
-        series.append(Series(at=dict(others), points=members, smallest=smallest, scales_to=scales_to))
+        best = {
+            "fastest": max(fitting, key=lambda index: points[index].throughput, default=None),
+            "cheapest": _cheapest(keys, {index: points[index] for index in members}, deadline_days),
+        }
+        series.append(Series(at=dict(others), points=members, smallest=smallest, scales_to=scales_to, **best))
     planned = [index for index, point in enumerate(points) if point.prediction]
     return Sweep(
         model=model,
@@ -83,7 +96,7 @@ def answered(model: str, keys: list[str], points: Sequence[Point], deadline_days
         series=series,
         fastest=max(planned, key=lambda index: points[index].throughput, default=None),
         deadline_days=deadline_days,
-        cheapest=_cheapest(keys, points, deadline_days),
+        cheapest=_cheapest(keys, dict(enumerate(points)), deadline_days),
     )
 
 
@@ -100,10 +113,12 @@ def _may_differ_in_device(keys: list[str], points: Sequence[Point]) -> bool:
     return any(point.at[key] != points[0].at[key] for key in hardware for point in points)
 
 
-def _cheapest(keys: list[str], points: Sequence[Point], deadline_days: float | None) -> int | None:
-    budgets = {index: point.budget for index, point in enumerate(points) if point.budget}
+def _cheapest(keys: list[str], points: Mapping[int, Point], deadline_days: float | None) -> int | None:
+    budgets = {index: point.budget for index, point in points.items() if point.budget}
     budgets = {index: each for index, each in budgets.items() if not deadline_days or each.days <= deadline_days}
     costs = {index: (each.cost, each.days) for index, each in budgets.items() if each.cost is not None}
-    if not costs and not _may_differ_in_device(keys, points):  # an hour of one device says nothing of another's
+    if not costs and not _may_differ_in_device(
+        keys, [*points.values()]
+    ):  # an hour of one device says nothing of another's
         costs = {index: (each.device_hours, each.days) for index, each in budgets.items()}
     return min(costs, key=costs.__getitem__, default=None)

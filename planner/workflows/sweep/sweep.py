@@ -87,6 +87,8 @@ def sweep(
         reasons = "".join(f"\n  {reason}" for reason in dict.fromkeys(point.reason for point in points))
         raise PlannerError("illegal_layout", f"No point of the sweep is legal.{reasons}", "Give other values.")
     result = answered(legal[0].model.name, keys, points, deadline_days)
+    if not {"cluster", "cluster.device"} & set(keys):
+        result = result.model_copy(update={"cluster": legal[0].cluster.name or legal[0].cluster.device.name})
     if not largest:
         return result
     most = max((point.at[largest] for point in points if point.prediction), default=None)
