@@ -81,7 +81,7 @@ PRIORS = {
     "jitter": (0.01, 0.5, 0, INF),
     "slack": (0.1, 0.4, 0, INF),
     "state_slack": (0.04, 0.4, 0, INF),
-    "engine_slack": (0.6, 0.5, 0, 1),
+    "steady_slack": (0.6, 0.5, 0, 1),
     "lingering": (3, 0.3, 0, INF),
     "slack_gib": (0.7, 0.5, 0, INF),
     "context_gib": (0.7, 0.2, 0, INF),

@@ -65,7 +65,7 @@ class Constants:
     # Memory
     slack: float  # share by which the allocator's reserve exceeds the activations and temporaries in it
     state_slack: float  # the same for weights, gradients and optimizer state
-    engine_slack: float  # a factor on both under Transformer Engine, whose tensors recur in a few sizes
+    steady_slack: float  # a factor on both, in code with a steady allocator
     lingering: float  # gathered activations a block that stay reserved, in code that allocates one for every call
     slack_gib: float  # its reserve beyond all that
     context_gib: float  # the CUDA context with its libraries' kernels

@@ -38,6 +38,8 @@ class Software:
     early_stop: bool = False  # recomputation ends at the last tensor that the backward pass needs
     loss_chunk_rows: int = 0  # the most tokens in a chunk of the chunked loss, if it has a limit
     # State
+    stacked_experts: bool = False  # experts are one tensor, which bitsandbytes does not quantise
+    steady_allocator: bool = False  # expandable segments, or tensors of a few sizes, leave it little slack
     sharding: Literal["fsdp", "zero"] = "fsdp"  # fp32 shards cast when gathered, or 16-bit weights with a master copy
     fp32_gradients: tuple[str, ...] = ()  # the 16-bit types beside which gradients are kept and reduced in fp32
     tp_reduces_fp32: bool = False  # beside tensor parallelism, at any precision

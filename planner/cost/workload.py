@@ -83,7 +83,7 @@ class Workload:
         self.needs_one_queue = software.transformer_engine and cluster.device.architecture != "blackwell"
 
         # The allocator's reserve over the activations that we count, and over the state.
-        steadiness = self.constants.engine_slack if software.transformer_engine else 1
+        steadiness = self.constants.steady_slack if software.steady_allocator else 1
         self.activation_reserve = (1 + self.constants.slack * steadiness) * self.calibration.activation_scale
         self.state_reserve = (1 + self.constants.state_slack * steadiness) * self.calibration.state_scale
 
@@ -218,8 +218,10 @@ class Workload:
         """The layer's parameters on one rank, before data-parallel sharding."""
         tp = self.tp_of(layer_type, split.tp)
         return LayerParameters(
-            dense=parameters_of(layer_type.dense_ops, layer_type, self.job, tp, split.pipelined),
-            routed=parameters_of(layer_type.routed_ops, layer_type, self.job, split.etp, split.pipelined, split.ep),
+            dense=parameters_of(layer_type.dense_ops, layer_type, self.software, self.job, tp, split.pipelined),
+            routed=parameters_of(
+                layer_type.routed_ops, layer_type, self.software, self.job, split.etp, split.pipelined, split.ep
+            ),
         )
 
     @cached

@@ -140,6 +140,8 @@ def _passes(
     if len(kept.redo_transfers) != len(work.forward_transfers):
         again = _waits(workload, kept.redo_transfers, work.forward_s, groups, traffic)
     sync_s = _sync_s(workload, work, graphs)
+    if not traffic.dispatcher.has_kernels:  # the counts come first, so the host catches up during the dispatch
+        sync_s = max(0, sync_s - (forward.expert_s + forward.hidden_expert_s) / 2)
     forward_s = work.forward_s + forward.total_s + sync_s
     backward_s = work.backward_s + kept.redo_s + backward.total_s + again.total_s
     forward_copy_s, backward_copy_s = _offload_waits_s(work, kept.offloaded_bytes, forward_s, backward_s)

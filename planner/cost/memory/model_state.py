@@ -116,7 +116,7 @@ class _Held(NamedTuple):
 
 
 def parameters_of(
-    ops: tuple[Op, ...], layer_type: LayerType, job: Job, ways: int, pipelined: bool, ep: int = 1
+    ops: tuple[Op, ...], layer_type: LayerType, software: Software, job: Job, ways: int, pipelined: bool, ep: int = 1
 ) -> Parameters:
     """One rank's share of these operators' parameters. A pipeline holds a tied weight again where it is used again."""
     trained = adapters = frozen = frozen_bytes = matrices = short_side = 0.0
@@ -134,7 +134,9 @@ def parameters_of(
         trained += own
         adapters += adapter_parameters(op, layer_type.training, job) * share
         frozen += left
-        frozen_bytes += left * _frozen_element_bytes(job, is_linear=is_matrix and not op.experts)
+        frozen_bytes += left * _frozen_element_bytes(
+            job, is_linear=is_matrix and not (op.experts and software.stacked_experts)
+        )
         if is_matrix:
             matrices += count
             short_side += own * min(op.width_in, op.width_out / op.parts)

@@ -90,7 +90,8 @@ class Matmul(OperatorKind):
             _Kernels(adapters.forward_s, adapters.backward_s, 0, adapters.forward_launches, adapters.backward_launches)
         )
         stored = context.job.frozen_format if context.training != "trained" else None
-        if stored and stored.is_quantised and context.in_block and not op.experts:
+        is_stacked = op.experts and context.software.stacked_experts
+        if stored and stored.is_quantised and context.in_block and not is_stacked:
             kernels.append(_unpacking(product, context, stored))
         if quantisation:
             kernels.append(_quantising(op, product, context, quantisation))
