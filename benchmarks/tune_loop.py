@@ -22,6 +22,7 @@ from planner.plan.describe import layout_text
 from planner.plan.store import save_plan
 from planner.workflows.planning.estimate import with_layout_keys
 
+SMALLER = {"hidden_size": 128, "intermediate_size": 384, "max_position_embeddings": 64}  # the link sets the pace
 FIRST = "zero=3"
 LAYOUTS = (
     *({"zero": zero, "micro_batch": size} for zero in (0, 2, 3) for size in (1, 4)),
@@ -43,7 +44,7 @@ def planner(*words: object, **more: str) -> str:
 
 def tune(prefixes: list[list[str]], trials: int) -> None:
     """Writes tuned.json."""
-    Path("model.json").write_text(json.dumps(MODEL))
+    Path("model.json").write_text(json.dumps(MODEL | SMALLER))
     on_both(prefixes, "-m", "planner", "cluster", "probe", "-o", "probed.toml")
     job = ["model.json", "--cluster", "probed.toml", "--target", "pytorch", "--precision", "fp32"]
     job += ["--global-batch", BATCH, "--fix", FIRST]
@@ -76,7 +77,7 @@ def compare(prefixes: list[list[str]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--mbps", type=float, default=200, help="the link's rate each way")
+    parser.add_argument("--mbps", type=float, default=100, help="the link's rate each way")
     parser.add_argument("--trials", type=int, default=3)
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
