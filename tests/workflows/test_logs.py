@@ -50,6 +50,7 @@ TWO_SECONDS = {
     "pipeline": "".join(f"steps: {n} loss: 10.65 iter time (s): 2.000 samples/sec: 16.0\n" for n in (1, 2, 3)),
     "tqdm": bar(30, "9.0s/it", "Map:", 50) + bar(1, "9.0s/it") + bar(20, " 0.50it/s") + bar(40, "5it/s", total=60),
     "tqdm early": bar(1, "60s/it", clock="01:00") + bar(2, "30s/it", clock="01:02") + bar(12, "4s/it", clock="01:22"),
+    "tokens": "".join(f"{{'num_input_tokens_seen': {n * 2**18}, 'train_runtime': '{9 + 2 * n}'}}\n" for n in (1, 3, 5)),
     "summary": "{'train_runtime': '200', 'train_samples_per_second': '16', 'train_steps_per_second': '0.5'}",
     "table": "  train_runtime  = 0:03:20.00\n  train_samples_per_second =  16.0\n",
     "train.py": "".join(f"step {n}: loss 1.0 in {time} s\n" for n, time in enumerate((9.0, 4.0, 2.0, 2.0, 2.0), 1)),

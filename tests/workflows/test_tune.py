@@ -3,7 +3,9 @@ from pathlib import Path
 import pytest
 
 from planner import estimate
-from planner.plan.store import save_plan
+from planner.plan.store import load_plan, save_plan
+from planner.workflows.measurements.logs.trials import read_trials
+from planner.workflows.planning.estimate import with_layout_keys
 
 LOGS = Path(__file__).parents[2] / "examples" / "logs"
 MEGATRON, OOM = ((LOGS / name).read_text() for name in ("megatron.log", "out-of-memory.log"))
@@ -61,6 +63,13 @@ def test_the_loop_ends_once_the_next_plan_is_as_fast_as_predicted(cli, plan, tmp
     )
     second = cli("tune", following, written(tmp_path, "".join(map(line.format, (10, 20, 30)))), "--json").json
     assert (second["tuned"]["verdict"], second["tuned"]["best"], second["layout"]) == ("keep", 1, first["layout"])
+
+
+@pytest.mark.parametrize(("row", "expected"), [("", "full"), ("  recompute_granularity ..... None\n", "none")])
+def test_the_plan_fills_in_only_what_the_log_leaves_unsaid(plan, tmp_path, row, expected):
+    recomputing = with_layout_keys(load_plan(plan), {"recompute": "full"})
+    (trial,) = read_trials(recomputing, [written(tmp_path, MEGATRON.replace("  seq_length", f"{row}  seq_length"))])
+    assert trial.layout.recompute == expected
 
 
 def test_calibrate_joins_the_logs_of_two_nodes_and_prices_the_layout_that_ran(cli, plan, tmp_path):

@@ -64,7 +64,7 @@ def write_folder(folder: Path, launch: LaunchFiles, *, slurm: bool, inputs: Iter
 
 def edited_files(folder: Path) -> list[str]:
     """The files of an export that the user has changed. Without a manifest, even the launcher is the user's."""
-    hashes = {LAUNCH_FILE: []} | _earlier_hashes(folder)
+    hashes: dict[str, list[str]] = {LAUNCH_FILE: [], **_earlier_hashes(folder)}
     return [name for name in hashes if _is_edited(folder / name, hashes[name])]
 
 

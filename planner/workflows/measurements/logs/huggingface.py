@@ -58,12 +58,16 @@ def _bar_intervals(text: str) -> list[Interval]:
     return []
 
 
+def _step_of(entry: str, size: Size) -> float | None:
+    """The entry's step. A printed one has none, but its tokens give it, if they make whole batches."""
+    steps = (last_number(f"num_input_tokens_seen{_IS}", entry) or 0) / size.global_batch / size.seq_len
+    is_whole = abs(steps - round(steps)) <= 1e-3 * steps  # it prints four digits
+    return last_number(rf"""['"]step{_IS}""", entry) or (round(steps) if is_whole else None)
+
+
 def _entry_intervals(text: str, size: Size) -> list[Interval]:
     """From Trainer's own figures, which all count from the start: between its entries, or else over the whole run."""
-    entries = [
-        (last_number(rf"""['"]step{_IS}""", entry), last_number(f"train_runtime{_IS}", entry))
-        for entry in _ENTRY.findall(text)
-    ]
+    entries = [(_step_of(entry, size), last_number(f"train_runtime{_IS}", entry)) for entry in _ENTRY.findall(text)]
     clocks_s = by_step((int(step), clock_s) for step, clock_s in entries if step and clock_s)
     between = [
         Interval(step - before, (clock_s - before_s) / (step - before))

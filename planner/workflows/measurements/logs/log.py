@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import median
@@ -35,7 +35,7 @@ class Log:
 
     job: dict[str, Any] = field(default_factory=dict)  # keys of a job, and `devices`, `device` and the model's shape
     layout: dict[str, Any] = field(default_factory=dict)
-    arguments: dict[str, str] = field(default_factory=dict)  # Megatron's table
+    arguments: Mapping[str, str | None] = field(default_factory=dict)  # Megatron's table
     intervals: list[Interval] = field(default_factory=list)  # in order, without the first, which holds the start-up
     peak_memory_gib: float | None = None
     memory_kind: MemoryKind | None = None

@@ -32,7 +32,8 @@ def _read(text: str, size: Size) -> Log:
     counts = {name: int(table[name]) for name in _COUNTS if re.fullmatch(r"\d{1,12}", table.get(name, ""))}
     lines = [(int(step), number(time_ms) / 1e3, int(batch or 0)) for step, time_ms, batch in _STEP.findall(text)]
     batch = counts.get("global_batch_size") or (lines[-1][2] if lines else 0)
-    log = Log(arguments=given_arguments(table))
+    unset = {name: None for name, value in table.items() if value == "None"}  # which a cut table would not say
+    log = Log(arguments=unset | given_arguments(table))
     log.intervals = intervals_of((step, time_s) for step, time_s, own in lines if own in (0, batch))  # it can ramp
     log.job = stated(
         global_batch=batch,

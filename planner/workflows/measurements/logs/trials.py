@@ -70,6 +70,11 @@ def trial_of(plan: Plan, printed: Printed) -> Trial:
     if log.arguments:
         reading = read_fields(log.arguments, facts.get("blocks") or inputs_of(plan).model.blocks)
         keys |= reading.layout
+        # A table that was shortened does not say that what it lacks is off.
+        if not any("virtual" in name for name in log.arguments):
+            keys.pop("virtual_stages", None)
+        if plan.layout.zero > 1 and keys.get("zero") and not any("fsdp" in name for name in log.arguments):
+            del keys["zero"]
         facts |= {key: reading.job[key] for key in ("precision",) if key in reading.job}
         notes += [f"it is priced without {doubt.setting}, which {doubt.why}" for doubt in reading.doubts]
     if reasons := list(_other_job(plan, printed, facts)):
