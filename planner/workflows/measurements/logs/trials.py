@@ -72,7 +72,7 @@ def trial_of(plan: Plan, printed: Printed) -> Trial:
         keys |= reading.layout
         # A table that was shortened does not say that what it lacks is off.
         if not any("virtual" in name for name in log.arguments):
-            keys.pop("virtual_stages", None)
+            keys = {key: value for key, value in keys.items() if key not in ("virtual_stages", "schedule")}
         if plan.layout.zero > 1 and keys.get("zero") and not any("fsdp" in name for name in log.arguments):
             del keys["zero"]
         facts |= {key: reading.job[key] for key in ("precision",) if key in reading.job}
