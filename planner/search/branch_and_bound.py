@@ -148,7 +148,8 @@ def complexity_penalty(keys: Keys) -> float:
         techniques += (keys["zero"] > 0 and keys["shard_size"] < replicas) + (keys["dispatcher"] != "all-to-all")
         techniques += GRAPH_TECHNIQUES * (keys["cuda_graphs"] != "none") + keys["fused_experts"]
         techniques += OFFLOAD_TECHNIQUES * bool(keys.get("offload_modules"))
-    techniques += ALGORITHM_TECHNIQUES * any(keys.get(op, "default") != "default" for op in FORCED_OPS)
+    if FORCED_OPS[0] in keys:
+        techniques += ALGORITHM_TECHNIQUES * any(keys[op] != "default" for op in FORCED_OPS)
     return float(1 + SIMPLER * techniques)
 
 

@@ -13,7 +13,7 @@ from planner.search.space.layouts import Keys
 from planner.targets.target import Target
 
 CONFIGURATION_PREFERRED = 0.02  # a trainer that needs only configuration wins when it is within this of the fastest
-LOST_BY = 0.03  # a trainer that cannot come so near the fastest is not searched at length
+LOST_BY = 0.02  # a trainer that cannot come so near the fastest is not searched at length
 
 
 class Found(NamedTuple):

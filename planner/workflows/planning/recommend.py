@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -37,6 +39,19 @@ def _quiet(share: float) -> None:
     pass
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """All that one search makes lives until it ends, so looking for cycles meanwhile would only cost time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collections()
 def recommend_plan(inputs: Inputs, top: int = TOP, report: Report = _quiet, *, parallel: bool = False) -> Plan:
     """`report` hears the share of the work that is done. `parallel` lets it fork, to use a second core."""
     of = partial(search_for, parallel=parallel)
