@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Annotated
 
 from typer import Option
@@ -37,7 +35,7 @@ def command(
     To fine-tune with LoRA: planner recommend qwen3-8b --cluster 1xrtx-4090 --seq-len 2k --set adapter=lora --target trl
     """
     from planner.report.text import progress
-    from planner.workflows.planning.recommend import recommend_plan
+    from planner.workflows.planning.recommend import recommend_plan, without_collections
 
     flags.guard_output(output, model, cluster)
     inputs = flags.inputs_from(
@@ -46,17 +44,7 @@ def command(
         task=task,
         tokens=tokens,
     )  # fmt: skip
-    with progress("Searching") as report, _without_collections():
+    with progress("Searching") as report, without_collections():
         plan = recommend_plan(inputs, top, report, parallel=True)
+        gc.freeze()  # the process ends before a walk over all that the search made could pay
     flags.emit(plan, output, as_json)
-
-
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """All that one search makes lives until it ends, so looking for cycles would only cost a tenth of its time."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()

@@ -40,7 +40,7 @@ def _quiet(share: float) -> None:
 
 
 @contextmanager
-def _without_collections() -> Iterator[None]:
+def without_collections() -> Iterator[None]:
     """All that one search makes lives until it ends, so looking for cycles meanwhile would only cost time."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -51,7 +51,7 @@ def _without_collections() -> Iterator[None]:
             gc.enable()
 
 
-@_without_collections()
+@without_collections()
 def recommend_plan(inputs: Inputs, top: int = TOP, report: Report = _quiet, *, parallel: bool = False) -> Plan:
     """`report` hears the share of the work that is done. `parallel` lets it fork, to use a second core."""
     of = partial(search_for, parallel=parallel)
