@@ -39,7 +39,7 @@ def finalists_of(search: TrainerSearch, leader: Found, meshes: int, report: Call
         local = LocalSearch(searcher, search.margin)
         promising_s = min(map(score_s, searched)) * (1 + REFINED_WITHIN)
         searched = [local.improved(step) if score_s(step) <= promising_s else step for step in searched]
-        simplest = min(searched, key=score_s)
+        simplest = local.polished(min(searched, key=score_s))
         fallback = _fallback(searcher, simplest)
         priced = set(searcher.priced)  # before the baselines add theirs, which they do only without a second core
         report(0.8)
@@ -47,7 +47,7 @@ def finalists_of(search: TrainerSearch, leader: Found, meshes: int, report: Call
     from_baselines = runnable(uniform + apart)
     best = min(simplest, *from_baselines, fallback or simplest, key=lambda step: step.time_s)
     if best is not simplest:
-        best = local.improved(best)
+        best = local.polished(local.improved(best))
         fallback = _fallback(searcher, best)
     report(0.9)
     # The baselines get their best buckets too, or that gain would pass for the search's.
@@ -55,6 +55,9 @@ def finalists_of(search: TrainerSearch, leader: Found, meshes: int, report: Call
     apart = [each._replace(step=with_best_buckets(each.step, each.target)) for each in apart]
     tuned = [with_best_buckets(best, searcher.target), *runnable(uniform + apart), best]
     winner = min(tuned, key=lambda step: step.time_s)
+    if winner is not best and (better := local.improved(winner)) is not winner:  # other buckets can favour other keys
+        winner = local.polished(better)
+        fallback = _fallback(searcher, winner)
     return Finalists(winner, searched, from_baselines, fallback, uniform, apart, len(priced | local.priced))
 
 

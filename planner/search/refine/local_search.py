@@ -41,6 +41,12 @@ class LocalSearch:
                 return step
             step = better
 
+    def polished(self, step: Step) -> Step:
+        """An improved step that the distant neighbours do not beat either. They are too many for every finalist."""
+        while better := self._best_of(neighbours.with_distant_chunk_counts(self.space, step), step):
+            step = self.improved(better)
+        return step
+
     def with_best_split(self, step: Step) -> Step:
         """A step that no move of one block beats."""
         if step.layout.pp == 1 or not self.space.target.uneven_stages or choices(self.space.fix, "split"):

@@ -17,7 +17,7 @@ from planner.plan.split import chunk_ranges, implied_assignment, split_text
 from planner.search.refine.block_moves import Move
 from planner.search.space.collective_options import algorithms_worth_trying
 from planner.search.space.layer_strategies import reshards
-from planner.search.space.layouts import Keys, Space, divisors
+from planner.search.space.layouts import MOST_VIRTUAL_STAGES, Keys, Space, divisors
 from planner.search.space.module_policies import modules_in
 
 OFFLOAD_STEP = 0.1  # of the optimizer's state
@@ -39,6 +39,16 @@ def with_one_key_changed(space: Space, step: Step) -> Iterator[Assignment]:
         for value in values:
             if value != getattr(layout, key) and key not in idle:
                 yield _with_keys(space, step.assignment, {key: value} | _consequences(layout, key, value))
+
+
+def with_distant_chunk_counts(space: Space, step: Step) -> Iterator[Assignment]:
+    """The counts of chunks a rank beyond the next ones. Blocks are whole, so the price is jagged in the count."""
+    layout = step.layout
+    if layout.virtual_stages > 1 and "split" not in space.fix:
+        for count in range(2, min(MOST_VIRTUAL_STAGES, (space.model.blocks + 2) // layout.pp) + 1):
+            if abs(count - layout.virtual_stages) > 1:
+                keys = {"virtual_stages": count} | _consequences(layout, "virtual_stages", count)
+                yield _with_keys(space, step.assignment, keys)
 
 
 def with_one_strategy_changed(space: Space, step: Step) -> Iterator[Assignment]:
