@@ -16,6 +16,7 @@ from itertools import permutations, product
 from planner.cost.network.process_groups import FORCED_OPS
 from planner.errors import PlannerError
 from planner.plan.layout import Assignment, Strategy
+from planner.plan.rules import idle_keys
 from planner.plan.split import implied_assignment, split_text
 from planner.plan.store import assignment_of, load_plan
 from planner.search.branch_and_bound import score_s
@@ -43,7 +44,8 @@ def neighbours(model, job, target, assignment, algorithms):
     layout = assignment.layout
 
     def changed(**keys):
-        implied = implied_assignment(model, replace(layout, **keys))
+        asked = replace(layout, **keys)
+        implied = implied_assignment(model, replace(asked, **idle_keys(model, asked)))
         keeps_own = layout.recompute == "mixed" and not layout.recompute_layers and "recompute" not in keys
         return replace(implied, strategies=assignment.strategies) if keeps_own else implied
 
