@@ -149,3 +149,23 @@ def test_the_sweep_in_a_browser(browser, cli, tmp_path):
     assert cli("sweep", "gpt2", "--target", "deepspeed", *over, "--html", path).status == 0
     chart = checked_tab(browser, path).locator("svg").first
     assert (chart.locator("circle").count(), chart.locator(".cross").count()) == (6, 2)
+
+
+@pytest.mark.slow
+def test_the_explanation_in_firefox_at_a_phones_width(tmp_path):
+    marionette = pytest.importorskip("marionette_driver.marionette")
+    if not (program := shutil.which("firefox-esr") or shutil.which("firefox")):
+        pytest.skip("needs Firefox")
+    plan = planner.estimate("llama-3.1-8b", "dgx-h100", target="megatron", layout={"tp": 2, "pp": 2, "zero": 1})
+    (tmp_path / "page.html").write_text(explain_page(explain(plan, lambda share: None, survey=False)), encoding="utf-8")
+    (frame := tmp_path / "phone.html").write_text('<iframe src="page.html" width="320" height="800"></iframe>')
+    firefox = marionette.Marionette(bin=program, headless=True, gecko_log=str(tmp_path / "gecko.log"))
+    try:
+        firefox.start_session()
+        firefox.navigate(frame.as_uri())
+        firefox.switch_to_frame(0)
+        assert firefox.execute_script("return document.querySelectorAll('table').length") >= 2
+        assert firefox.execute_script("return document.documentElement.scrollWidth") <= 320
+        assert [firefox.execute_script(f"return ({check})()") for check in (SPILLED, CUT_OR_COLLIDING)] == [[], []]
+    finally:
+        firefox.quit(in_app=False)
