@@ -1,6 +1,6 @@
 """An auto-planner for distributed training.
 
-The names in `__all__` and `planner.runtime.parallelize` are the public API. They load on first use, so that
+The names in `__all__`, here and in `planner.runtime`, are the public API. They load on first use, so that
 `planner --help` stays quick.
 """
 

@@ -10,11 +10,11 @@ from planner.errors import PlannerError
 
 if TYPE_CHECKING:
     from planner.runtime.apply.parallel import Parallel, parallelize
-    from planner.runtime.apply.tuning import tune
+    from planner.runtime.apply.tuning import adapt
     from planner.runtime.examples import example
 
-__all__ = ["Parallel", "example", "parallelize", "tune"]
-_HOMES = {"example": "examples", "tune": "apply.tuning"}
+__all__ = ["Parallel", "adapt", "example", "parallelize"]
+_HOMES = {"example": "examples", "adapt": "apply.tuning"}
 
 
 def require(purpose: str, *packages: str) -> None:

@@ -17,7 +17,7 @@ from planner.targets.huggingface.adapters import lora_config
 from planner.targets.shared_rules import is_decoder
 
 
-def tune(model: nn.Module, plan: Plan) -> nn.Module:
+def adapt(model: nn.Module, plan: Plan) -> nn.Module:
     """Adds the plan's adapters to `model` and freezes what it leaves untrained, in place. Call it before `parallelize`.
 
     Returns what has `save_pretrained` for the result: PEFT's wrapper, or else the model itself.
