@@ -52,8 +52,8 @@ class Prediction(Record):
     step_time_s: float
     step_time_range_s: tuple[float, float]
     samples_per_s: float
-    tokens_per_s: float | None
-    mfu: float
+    tokens_per_s: float | None = Field(description="null for a model without sequences")
+    mfu: float = Field(description="FLOPs, with causal attention halved and no recomputation, over the 16-bit peak")
     peak_memory_gib: float = Field(description="all that nvidia-smi shows on the fullest device")
     peak_memory_range_gib: tuple[float, float] | None = Field(None, description="null in a plan of release 0.1")
     peak_reserved_gib: float = Field(description="of that, PyTorch's allocator")
@@ -82,8 +82,13 @@ class Budget(Record):
 class Search(Record):
     status: Literal["optimal", "feasible"] = Field(description="feasible: its budget ended while `gap` was over 1%")
     gap: float = Field(description="its own estimate of what the layouts that it did not price could gain; no proof")
-    best_uniform_step_time_s: float | None
-    separate_step_time_s: float | None
+    best_uniform_step_time_s: float | None = Field(
+        description="the best that a careful sweep would find: the same trainers and options, but block counts that "
+        "differ by at most one, one strategy for all layers and default collectives; null if none fits"
+    )
+    separate_step_time_s: float | None = Field(
+        description="the best plan for a non-blocking network, with default placement and collectives, on the real one"
+    )
     candidates: int = Field(description="layouts that the cost model priced in full")
     solved: int = Field(description="layouts that were given to the ILP")
 
@@ -196,7 +201,7 @@ class Plan(Record):
     job: Job
     assumed: list[str] = Field([], description="the keys whose values are defaults")
     overrides: dict[str, str] = Field({}, description="keys that were set over the model's and the cluster's files")
-    trainer: str
+    trainer: str = Field(description="the target that was chosen")
     layout: Layout
     stages: list[Stage]
     collectives: list[Collective]

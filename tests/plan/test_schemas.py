@@ -1,29 +1,26 @@
 import json
+import runpy
 from pathlib import Path
 
 import jsonschema
 import pytest
 
 from planner import load_plan
-from planner.cluster.spec import Cluster
-from planner.model.record import Profile
-from planner.plan.document import Plan
 from planner.plan.store import plan_json
 
 ROOT = Path(__file__).parents[2]
 GOLDEN = sorted((ROOT / "tests" / "golden").glob("*.json"))
+WRITER = runpy.run_path(str(ROOT / "docs" / "schemas" / "write.py"))
 
 
 def published(name):
     return json.loads((ROOT / "docs" / "schemas" / f"{name}.schema.json").read_text(encoding="utf-8"))
 
 
-@pytest.mark.parametrize(("name", "record"), [("plan", Plan), ("profile", Profile), ("cluster", Cluster)])
-def test_the_published_schema_is_current(name, record):
+@pytest.mark.parametrize("name", WRITER["RECORDS"])
+def test_the_published_schema_is_current(name):
     """If not, run docs/schemas/write.py."""
-    schema = published(name)
-    del schema["$schema"]
-    assert schema == json.loads(json.dumps(record.model_json_schema()))
+    assert published(name) == json.loads(json.dumps(WRITER["schema_of"](name)))
 
 
 @pytest.mark.parametrize("path", GOLDEN, ids=lambda path: path.stem)

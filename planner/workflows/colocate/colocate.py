@@ -6,6 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Annotated
+
+from pydantic import Field
 
 from planner.cluster.hostlist import compress
 from planner.cluster.hosts import with_hosts
@@ -31,22 +34,22 @@ class Traffic:
 
     tier: str
     sent_bytes: float
-    utilisation: float  # the share of the step for which that link is busy
+    utilisation: Annotated[float, Field(description="the share of the step for which that link is busy")]
 
 
 @dataclass(frozen=True)
 class Placed:
     plan: str
     hosts: str
-    shares_with: list[str]
+    shares_with: Annotated[list[str], Field(description="the jobs that it meets on a link")]
     traffic: list[Traffic]
-    alone_step_time_s: float  # on these hosts, with the fabric to itself
-    unstaggered_step_time_s: float
-    staggered_step_time_s: float
-    unstaggered_slowdown: float  # a factor: 1 is none
-    staggered_slowdown: float
-    shift_s: float
-    period_s: float | None  # the beat that it keeps, where it has to idle
+    alone_step_time_s: Annotated[float, Field(description="on these hosts, with the fabric to itself")]
+    unstaggered_step_time_s: Annotated[float, Field(description="if all jobs start together")]
+    staggered_step_time_s: Annotated[float, Field(description="with its shift")]
+    unstaggered_slowdown: Annotated[float, Field(description="over its step alone: 1 is none")]
+    staggered_slowdown: Annotated[float, Field(description="the same, with its shift")]
+    shift_s: Annotated[float, Field(description="when it starts")]
+    period_s: Annotated[float | None, Field(description="the beat that it keeps, where it has to idle")]
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ class Colocation:
     cluster: str
     nodes: int
     jobs: list[Placed]
-    in_order_step_times_s: list[float] | None  # with hosts handed out in order, and no staggering
+    in_order_step_times_s: Annotated[list[float] | None, Field(description="with hosts in order, and a common start")]
 
 
 def _loads(calls_by_stage: Iterable[Iterable[Call]]) -> dict[str, Load]:

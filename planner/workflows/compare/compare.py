@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from planner.cluster.load import assumptions
 from planner.cluster.spec import Cluster
@@ -46,21 +48,21 @@ class Ranked:
     dimension: Dimension
     lossless: bool
     step_time_s: float
-    scaling_efficiency: float  # one device's step alone, over this one
+    scaling_efficiency: Annotated[float, Field(description="one device's step alone, over this one")]
     samples_per_s: float
-    sent_bytes: float  # by one device in the mean step
-    exposed_s: float
-    coding_s: float
-    stragglers_s: float
-    peak_memory_gib: float
+    sent_bytes: Annotated[float, Field(description="by one device in the mean step")]
+    exposed_s: Annotated[float, Field(description="what traffic adds to one device's step")]
+    coding_s: Annotated[float, Field(description="what compression adds")]
+    stragglers_s: Annotated[float, Field(description="what waiting for the slowest device adds")]
+    peak_memory_gib: Annotated[float, Field(description="with error feedback's residual")]
     fits: bool
-    against: str | None
-    pays: Pays | None  # over the link speeds tried; None on one node
-    threshold_gbps: float | None  # for `below` and `above`
-    targets: list[str]  # that can launch it for this job
-    fix: Keys | None  # the layout keys for that
-    break_even_step_ratio: float | None  # of a lossy method: the best lossless step time over its own
-    convergence: str | None
+    against: Annotated[str | None, Field(description="the method that `pays` compares it with")]
+    pays: Annotated[Pays | None, Field(description="where it gains 1%, from 0.1 to 1,600 Gb/s; null on one node")]
+    threshold_gbps: Annotated[float | None, Field(description="the link speed of `below` and `above`")]
+    targets: Annotated[list[str], Field(description="the trainers that can launch it for this job")]
+    fix: Annotated[Keys | None, Field(description="the layout keys for that")]
+    break_even_step_ratio: Annotated[float | None, Field(description="if lossy: the best lossless step over its own")]
+    convergence: Annotated[str | None, Field(description="if lossy: what its sources show")]
 
 
 @dataclass(frozen=True)
@@ -68,19 +70,19 @@ class Comparison:
     model: str
     devices: int
     nodes: int
-    servers: int
-    jitter: float
+    servers: Annotated[int, Field(description="extra machines for parameter servers")]
+    jitter: Annotated[float, Field(description="the deviation of one device's step, as a share of it")]
     global_batch: int
     micro_batch: int
     recompute: str
-    single_device_step_time_s: float
-    gradient_bytes: float
-    model_intensity: float  # multiply-adds per sample and trained parameter
-    communication_to_computation: float  # parameters per multiply-add of one device's step: no hardware in it
-    communication_to_computation_time: float  # one all-reduce of all gradients, over the passes
-    limiting_link: str
-    varied_link: str | None  # the cluster key that `pays` varies
-    methods: list[Ranked]
+    single_device_step_time_s: Annotated[float, Field(description="one device's step alone")]
+    gradient_bytes: Annotated[float, Field(description="in fp32")]
+    model_intensity: Annotated[float, Field(description="multiply-adds per sample and trained parameter")]
+    communication_to_computation: Annotated[float, Field(description="1 / (model_intensity × samples per device)")]
+    communication_to_computation_time: Annotated[float, Field(description="all gradients' all-reduce over the passes")]
+    limiting_link: Annotated[str, Field(description="the link that paces that all-reduce")]
+    varied_link: Annotated[str | None, Field(description="the cluster key that `pays` varies")]
+    methods: Annotated[list[Ranked], Field(description="the fastest first")]
     notes: list[str]
 
 

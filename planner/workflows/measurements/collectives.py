@@ -7,6 +7,9 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Annotated
+
+from pydantic import Field
 
 from planner.cluster.spec import Cluster
 from planner.cost.network.collectives import Curve, allowed_curves, bus_factor, curves_of, pick
@@ -29,7 +32,7 @@ class Timing:
 @dataclass(frozen=True)
 class AtSize:
     size_bytes: int
-    default: Timing  # what NCCL picks
+    default: Annotated[Timing, Field(description="what NCCL picks")]
     best: Timing
     algorithms: list[Timing]
 
@@ -48,8 +51,8 @@ class Survey:
     nodes: int
     link: str
     sizes: list[AtSize]
-    default_crossovers: list[Crossover]
-    best_crossovers: list[Crossover]
+    default_crossovers: Annotated[list[Crossover], Field(description="where NCCL's pick changes")]
+    best_crossovers: Annotated[list[Crossover], Field(description="where the fastest changes")]
 
 
 def bytes_from(text: str) -> int:
