@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from planner.targets.megatron.read.caveats import CAVEATS, PRICED_AT
 from planner.targets.megatron.read.harmless import HARMLESS
-from planner.targets.megatron.read.levers import CAVEATS, JOB_LEVERS, LAYOUT_LEVERS, MODEL_SETTINGS, PRICED_AT
+from planner.targets.megatron.read.levers import JOB_LEVERS, LAYOUT_LEVERS, MODEL_SETTINGS
 from planner.targets.megatron.read.settings import read_settings
 
 SIZES = "--num-layers 12 --hidden-size 768 --num-attention-heads 12 --seq-length 1024 --micro-batch-size 2"

@@ -1,13 +1,12 @@
 """The tables that say what each of Megatron's settings means. A new lever is a row here.
 
-A setting that no table names, here or in `harmless`, is unknown. An absent one has Megatron's default.
+A setting that no table names, here or in `caveats` or `harmless`, is unknown. An absent one has Megatron's default.
 """
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from itertools import chain
 from typing import NamedTuple
 
 from planner.plan.activations import OFFLOADABLE, RECOMPUTABLE, modules_text
@@ -26,14 +25,6 @@ class Lever(NamedTuple):
     settings: tuple[str, ...]  # that it prices
     value: Callable[[Settings], Choice | None]  # None leaves the key to its default
     is_needed: bool = False  # whether nothing can be priced while one of the settings is unresolved
-
-
-class Caveat(NamedTuple):
-    """A combination that a lever reads as the nearest that can be priced."""
-
-    setting: str
-    applies: Callable[[Settings], object]
-    why: str
 
 
 # Config fields, flags and older flags that are another name for an argument.
@@ -57,7 +48,7 @@ NEGATIONS = {
 _STAGES = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
 _KERNELS = {"flash": "flash2", "fused": "cudnn", "unfused": "unfused", "local": "unfused"}
 _RECIPES = {recipe: precision for precision, recipe in FP8_RECIPES.items()}
-_MOMENTS = ("exp_avg_dtype", "exp_avg_sq_dtype")
+MOMENTS = ("exp_avg_dtype", "exp_avg_sq_dtype")
 _RECOMPUTE = ("recompute_granularity", "recompute_method", "recompute_num_layers")
 
 
@@ -79,7 +70,7 @@ def _under_tp(key: str, name: str) -> Lever:
     return Lever(key, (name,), lambda flags: flags.flag(name) and (flags.is_open(degree) or flags.count(degree, 1) > 1))
 
 
-def _precision(flags: Settings) -> str:
+def precision_of(flags: Settings) -> str:
     if flags.get("fp4"):
         return "nvfp4"
     if flags.get("fp8"):
@@ -88,27 +79,27 @@ def _precision(flags: Settings) -> str:
 
 
 def _is_quantised(flags: Settings) -> bool:
-    return PRECISIONS[_precision(flags)].quantisation is not None
+    return PRECISIONS[precision_of(flags)].quantisation is not None
 
 
-def _words(flags: Settings, name: str) -> set[str]:
+def words_of(flags: Settings, name: str) -> set[str]:
     """The words of a list, as a command line or a log has it."""
     return set(re.findall(r"[a-z]\w*", re.sub(r"\w+\.", "", str(flags.get(name) or "")))) - {"none"}
 
 
-def _moment_dtype(flags: Settings) -> str | None:
-    is_narrow = all(_words(flags, name) & {"bf16", "bfloat16"} for name in _MOMENTS)
+def moment_dtype_of(flags: Settings) -> str | None:
+    is_narrow = all(words_of(flags, name) & {"bf16", "bfloat16"} for name in MOMENTS)
     return "bf16" if flags.flag("use_precision_aware_optimizer") and is_narrow else None
 
 
-def _is_local(flags: Settings) -> bool:
+def is_local(flags: Settings) -> bool:
     """Whether the blocks are Megatron's own, as in the releases that had --data-impl and --DDP-impl."""
     is_old = flags.get("data_impl") or flags.get("DDP_impl")
     return bool(flags.get("transformer_impl") == "local" or (is_old and not flags.get("transformer_impl")))
 
 
-def _attention(flags: Settings) -> str | None:
-    if _is_local(flags):
+def attention_of(flags: Settings) -> str | None:
+    if is_local(flags):
         return "flash2" if flags.flag("use_flash_attn") else "unfused"
     return _KERNELS.get(str(flags.get("attention_backend")).rpartition(".")[2])
 
@@ -118,7 +109,7 @@ def _etp(flags: Settings) -> int | None:
     return flags.optional("expert_tensor_parallel_size") or inherited
 
 
-def _cp_kind(flags: Settings) -> str | None:
+def cp_kind_of(flags: Settings) -> str | None:
     if flags.count("context_parallel_size", 1) == 1:
         return None
     return "all-to-all" if flags.get("cp_comm_type") == "a2a" else "ring"
@@ -129,7 +120,7 @@ def _schedule(flags: Settings) -> str | None:
     return None if rounds is None else "interleaved" if rounds > 1 else "1f1b"
 
 
-def _zero(flags: Settings) -> int:
+def zero_of(flags: Settings) -> int:
     if flags.flag("use_megatron_fsdp"):
         return flags.choice("data_parallel_sharding_strategy", _STAGES, 0)
     if flags.flag("use_torch_fsdp2"):
@@ -137,31 +128,31 @@ def _zero(flags: Settings) -> int:
     return int(flags.flag("use_distributed_optimizer") or flags.get("optimizer") == "dist_muon")
 
 
-def _overlaps_grads(flags: Settings) -> bool:
-    return flags.flag("overlap_grad_reduce") or _zero(flags) > 1
+def overlaps_grads(flags: Settings) -> bool:
+    return flags.flag("overlap_grad_reduce") or zero_of(flags) > 1
 
 
 def _gradient_dtype(flags: Settings) -> str | None:
     """None where it is Megatron's own: fp32 beside bf16, and fp16 beside fp16."""
-    base = PRECISIONS[_precision(flags)].base
+    base = PRECISIONS[precision_of(flags)].base
     is_wide = flags.flag("accumulate_allreduce_grads_in_fp32", base == "bf16" and not flags.flag("grad_reduce_in_bf16"))
     return {("bf16", False): "bf16", ("fp16", True): "fp32"}.get((base, is_wide))
 
 
 def _bucket_mib(flags: Settings) -> float | None:
-    if not (elements := flags.optional("ddp_bucket_size")) or not _overlaps_grads(flags) or _zero(flags) > 1:
+    if not (elements := flags.optional("ddp_bucket_size")) or not overlaps_grads(flags) or zero_of(flags) > 1:
         return None
     element_bytes = {"bf16": 2, "fp32": 4}.get(_gradient_dtype(flags) or "")
-    return elements * (element_bytes or gradient_bytes(_precision(flags), MEGATRON.software)) / 2**20
+    return elements * (element_bytes or gradient_bytes(precision_of(flags), MEGATRON.software)) / 2**20
 
 
 def _in_network(flags: Settings) -> str | None:
     if not flags.flag("use_sharp"):
         return None
-    return "shards" if _zero(flags) and flags.get("sharp_enabled_group") != "dp_replica" else "replicas"
+    return "shards" if zero_of(flags) and flags.get("sharp_enabled_group") != "dp_replica" else "replicas"
 
 
-def _granularity(flags: Settings) -> str:
+def granularity_of(flags: Settings) -> str:
     if flags.flag("checkpoint_activations"):
         return "full"
     if flags.flag("recompute_activations"):
@@ -170,38 +161,38 @@ def _granularity(flags: Settings) -> str:
 
 
 def _recomputed_blocks(flags: Settings) -> int | None:
-    by_block = _granularity(flags) == "full" and flags.get("recompute_method") == "block"
+    by_block = granularity_of(flags) == "full" and flags.get("recompute_method") == "block"
     return flags.count("recompute_num_layers", 1, least=0) if by_block else None
 
 
-def _recompute(flags: Settings) -> str:
+def recompute_of(flags: Settings) -> str:
     blocks = _recomputed_blocks(flags)
-    return _granularity(flags) if blocks is None else "mixed" if blocks else "none"
+    return granularity_of(flags) if blocks is None else "mixed" if blocks else "none"
 
 
-def _offloaded_blocks(flags: Settings) -> int | None:
+def offloaded_blocks(flags: Settings) -> int | None:
     return flags.count("cpu_offloading_num_layers", 0, least=0) or None
 
 
 def _offload(flags: Settings) -> str:
-    return "activations" if _offloaded_blocks(flags) else "optimizer" if flags.flag("optimizer_cpu_offload") else "none"
+    return "activations" if offloaded_blocks(flags) else "optimizer" if flags.flag("optimizer_cpu_offload") else "none"
 
 
-def _loss(flags: Settings) -> str:
+def loss_of(flags: Settings) -> str:
     if not flags.flag("cross_entropy_loss_fusion"):
         return "plain"
     return "in-place" if flags.get("cross_entropy_fusion_impl") == "te" else "fused"
 
 
 def _recompute_modules(flags: Settings) -> str | None:
-    if _granularity(flags) != "selective":
+    if granularity_of(flags) != "selective":
         return None
-    words = _words(flags, "recompute_modules") or {"core_attn"}
+    words = words_of(flags, "recompute_modules") or {"core_attn"}
     return modules_text((name for name, word in RECOMPUTED.items() if word in words), RECOMPUTABLE) or None
 
 
 def _offload_modules(flags: Settings) -> str | None:
-    words = _words(flags, "offload_modules") if flags.flag("fine_grained_activation_offloading") else set()
+    words = words_of(flags, "offload_modules") if flags.flag("fine_grained_activation_offloading") else set()
     return modules_text((name for name, each in OFFLOADED.items() if words & set(each)), OFFLOADABLE) or None
 
 
@@ -209,21 +200,25 @@ def _offload_fraction(flags: Settings) -> float | None:
     return min(1, flags.number("optimizer_offload_fraction", 1)) or None if _offload(flags) == "optimizer" else None
 
 
-def _dispatcher(flags: Settings) -> str:
+def routes(flags: Settings) -> bool:
+    return flags.count("expert_model_parallel_size", 1) > 1
+
+
+def dispatcher_of(flags: Settings) -> str:
     kind = flags.get("moe_token_dispatcher_type")
     if kind == "flex":
         return "hybridep" if flags.get("moe_flex_dispatcher_backend") == "hybridep" else "deepep"
-    return "all-gather" if kind in (None, "allgather") and _routes(flags) else "all-to-all"
+    return "all-gather" if kind in (None, "allgather") and routes(flags) else "all-to-all"
 
 
-def _graphed(flags: Settings) -> set[str]:
-    return (_words(flags, "cuda_graph_scope") | _words(flags, "cuda_graph_modules")) - {"full"}
+def graphed_parts(flags: Settings) -> set[str]:
+    return (words_of(flags, "cuda_graph_scope") | words_of(flags, "cuda_graph_modules")) - {"full"}
 
 
-def _cuda_graphs(flags: Settings) -> str:
-    if not (kind := _words(flags, "cuda_graph_impl")):
+def cuda_graphs_of(flags: Settings) -> str:
+    if not (kind := words_of(flags, "cuda_graph_impl")):
         return "none"
-    if "full_iteration" not in kind | _graphed(flags):
+    if "full_iteration" not in kind | graphed_parts(flags):
         return "layers"
     flags.get("moe_expert_rank_capacity_factor")  # which gives the step's graph its fixed shapes
     return "step"
@@ -246,13 +241,13 @@ def _quantised_weights(flags: Settings) -> bool:
 
 _OPTIMIZERS = {"adam": "adamw", "sgd": "sgd", "muon": "muon", "dist_muon": "muon"}
 JOB_LEVERS = (
-    Lever("precision", ("bf16", "fp16", "fp8", "fp8_recipe", "fp4"), _precision),
+    Lever("precision", ("bf16", "fp16", "fp8", "fp8_recipe", "fp4"), precision_of),
     Lever("optimizer", ("optimizer",), lambda flags: flags.choice("optimizer", _OPTIMIZERS, "adamw")),
     Lever(
-        "attention", ("attention_backend", "transformer_impl", "use_flash_attn", "data_impl", "DDP_impl"), _attention
+        "attention", ("attention_backend", "transformer_impl", "use_flash_attn", "data_impl", "DDP_impl"), attention_of
     ),
     Lever("gradient_dtype", ("grad_reduce_in_bf16", "accumulate_allreduce_grads_in_fp32"), _gradient_dtype),
-    Lever("moment_dtype", ("use_precision_aware_optimizer", *_MOMENTS), _moment_dtype),
+    Lever("moment_dtype", ("use_precision_aware_optimizer", *MOMENTS), moment_dtype_of),
     Lever(
         "attention_dtype",
         ("fp8_dot_product_attention",),
@@ -277,7 +272,7 @@ LAYOUT_LEVERS = (
     Lever("etp", ("expert_tensor_parallel_size",), _etp, is_needed=True),
     _under_tp("sequence_parallel", "sequence_parallel"),
     _under_tp("overlap_tp", "tp_comm_overlap"),
-    Lever("cp_kind", ("cp_comm_type",), _cp_kind),
+    Lever("cp_kind", ("cp_comm_type",), cp_kind_of),
     Lever(
         "rank_order",
         ("use_tp_pp_dp_mapping",),
@@ -287,11 +282,11 @@ LAYOUT_LEVERS = (
     Lever(
         "dispatcher",
         ("moe_token_dispatcher_type", "moe_flex_dispatcher_backend", "moe_enable_deepep"),
-        _dispatcher,
+        dispatcher_of,
     ),
     _switch("delay_weight_grads", "delay_wgrad_compute"),
     _switch("fused_experts", "use_transformer_engine_op_fuser"),
-    Lever("cuda_graphs", ("cuda_graph_impl", "cuda_graph_scope", "cuda_graph_modules"), _cuda_graphs),
+    Lever("cuda_graphs", ("cuda_graph_impl", "cuda_graph_scope", "cuda_graph_modules"), cuda_graphs_of),
     Lever("cp_inner", ("hierarchical_context_parallel_sizes",), _cp_inner),
     Lever("micro_batch_group", ("microbatch_group_size_per_vp_stage",), _group),
     Lever("segment", ("slurm_segment",), lambda flags: flags.optional("slurm_segment")),
@@ -304,155 +299,22 @@ LAYOUT_LEVERS = (
             "use_distributed_optimizer", "use_megatron_fsdp", "data_parallel_sharding_strategy", "use_torch_fsdp2",
             "torch_fsdp2_reshard_after_forward",
         ),
-        _zero,
+        zero_of,
         is_needed=True,
     ),
-    Lever("overlap_grads", ("overlap_grad_reduce",), _overlaps_grads),
+    Lever("overlap_grads", ("overlap_grad_reduce",), overlaps_grads),
     Lever("quantised_weights", ("fp8_param_gather", "fp4_param_gather"), _quantised_weights),
     Lever("bucket_mib", ("ddp_bucket_size",), _bucket_mib),
     Lever("in_network", ("use_sharp", "sharp_enabled_group"), _in_network),
-    Lever("recompute", (*_RECOMPUTE, "recompute_activations", "checkpoint_activations"), _recompute, is_needed=True),
+    Lever("recompute", (*_RECOMPUTE, "recompute_activations", "checkpoint_activations"), recompute_of, is_needed=True),
     Lever("recompute_layers", (), _recomputed_blocks),
     Lever("recompute_modules", ("recompute_modules",), _recompute_modules),
     Lever("offload_modules", ("fine_grained_activation_offloading", "offload_modules"), _offload_modules),
     Lever("offload_fraction", ("optimizer_offload_fraction",), _offload_fraction),
     Lever("offload", ("optimizer_cpu_offload",), _offload),
-    Lever("offload_layers", ("cpu_offloading_num_layers", "cpu_offloading"), _offloaded_blocks),
-    Lever("loss", ("cross_entropy_loss_fusion", "cross_entropy_fusion_impl"), _loss),
+    Lever("offload_layers", ("cpu_offloading_num_layers", "cpu_offloading"), offloaded_blocks),
+    Lever("loss", ("cross_entropy_loss_fusion", "cross_entropy_fusion_impl"), loss_of),
 )  # fmt: skip
-
-
-def _routes(flags: Settings) -> bool:
-    return flags.count("expert_model_parallel_size", 1) > 1
-
-
-def _has_experts(flags: Settings) -> bool:
-    return _routes(flags) or bool(flags.optional("num_experts", least=0))
-
-
-def _left_off(name: str, matters: Callable[[Settings], object], *, default: bool = True) -> Caveat:
-    why = "switches off what is priced as on" if default else "is absent, but is priced as on"
-    return Caveat(name, lambda flags: not flags.flag(name, default) and matters(flags), why)
-
-
-CAVEATS = (
-    Caveat("transformer_impl", _is_local, "is local, but only attention is priced so: the rest as Transformer Engine"),
-    Caveat(
-        "decoder_seq_length",
-        lambda flags: flags.get("decoder_seq_length") not in (None, flags.get("seq_length")),
-        "is priced as the encoder's length",
-    ),
-    Caveat(
-        "cross_entropy_fusion_impl",
-        lambda flags: _loss(flags) == "fused" and flags.get("cross_entropy_fusion_impl") not in (None, "native"),
-        "is priced as native",
-    ),
-    Caveat("use_torch_fsdp2", lambda flags: flags.flag("use_torch_fsdp2"), "is priced as Megatron's own FSDP"),
-    Caveat(
-        "cp_comm_type",
-        lambda flags: _cp_kind(flags) and flags.get("cp_comm_type") not in (None, "p2p", "a2a", "a2a+p2p"),
-        "is priced as p2p",
-    ),
-    Caveat(
-        "moe_token_dispatcher_type",
-        lambda flags: _routes(flags) and flags.get("moe_token_dispatcher_type") == "alltoall_seq",
-        "is priced as alltoall, which this job does not use",
-    ),
-    Caveat(
-        "moe_flex_dispatcher_backend",
-        lambda flags: (
-            _dispatcher(flags) == "deepep" and flags.get("moe_flex_dispatcher_backend") not in (None, "deepep")
-        ),
-        "is priced as deepep",
-    ),
-    Caveat(
-        "fp8_recipe",
-        lambda flags: _precision(flags) == "fp8" and _words(flags, "fp8_recipe") - {"delayed", "tensorwise"},
-        "is priced as tensorwise",
-    ),
-    Caveat(
-        "cuda_graph_impl",
-        lambda flags: _cuda_graphs(flags) == "layers" and _graphed(flags) and "attn" not in _graphed(flags),
-        "is priced as a graph of all but the routed experts, which is more than this job captures",
-    ),
-    _left_off("moe_grouped_gemm", _has_experts, default=False),
-    _left_off("moe_permute_fusion", _has_experts, default=False),
-    _left_off("overlap_param_gather", lambda flags: _zero(flags) == 1 and _overlaps_grads(flags), default=False),
-    Caveat(
-        "recompute_num_layers",
-        lambda flags: _recompute(flags) == "full" and flags.count("recompute_num_layers", 1, least=0) > 1,
-        "is priced as 1",
-    ),
-    Caveat(
-        "recompute_modules",
-        lambda flags: (
-            _granularity(flags) == "selective" and _words(flags, "recompute_modules") - {*RECOMPUTED.values()}
-        ),
-        "names a module that is not priced",
-    ),
-    Caveat(
-        "offload_modules",
-        lambda flags: (
-            flags.flag("fine_grained_activation_offloading")
-            and _words(flags, "offload_modules") - {*chain(*OFFLOADED.values())}
-        ),
-        "names a module that is not priced",
-    ),
-    Caveat(
-        "optimizer_cpu_offload",
-        lambda flags: flags.flag("optimizer_cpu_offload") and _offloaded_blocks(flags),
-        "is not priced beside offloaded activations",
-    ),
-    Caveat(
-        "exp_avg_dtype",
-        lambda flags: not _moment_dtype(flags) and any(_words(flags, name) - {"fp32", "float32"} for name in _MOMENTS),
-        "is priced only where both moments are fp32, or both bf16",
-    ),
-    _left_off("overlap_p2p_comm", lambda flags: (virtual_stages(flags) or 1) > 1),
-    _left_off("masked_softmax_fusion", lambda flags: _attention(flags) == "unfused"),
-    _left_off("gradient_accumulation_fusion", lambda flags: _zero(flags) < 2),
-    _left_off("bias_gelu_fusion", lambda flags: flags.flag("add_bias_linear", True) and not flags.flag("swiglu")),
-    _left_off(
-        "apply_rope_fusion",
-        lambda flags: flags.get("position_embedding_type") == "rope" and not flags.flag("multi_latent_attention"),
-    ),
-)
-
-# Settings that have no lever, and the values that the price holds for: Megatron's defaults, for the most part.
-PRICED_AT: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys(
-        names("""
-            bias_activation_fusion bias_dropout_fusion bias_swiglu_fusion clone_scatter_output_in_embedding fp8_wgrad
-            deallocate_pipeline_outputs delay_grad_reduce gradient_reduce_div_fusion scatter_gather_tensors_in_pipeline
-            tp_comm_bulk_dgrad tp_comm_bulk_wgrad tp_comm_overlap_ag tp_comm_overlap_rs tp_comm_split_ag
-            tp_comm_split_rs align_grad_reduce cpu_offloading_activations use_contiguous_buffers_in_local_ddp
-        """),
-        ("true",),
-    ),
-    **dict.fromkeys(("align_param_gather", "batch_p2p_comm"), ("true", "false")),  # Megatron derives them
-    "main_params_dtype": ("fp32", "torch.float32"),
-    "main_grads_dtype": ("fp32", "torch.float32", "bf16", "torch.bfloat16"),  # the buffer's type decides the price
-    # These go with a lever, and change its price by less than our error.
-    **dict.fromkeys(
-        names("""
-            high_priority_a2a_comm_stream moe_paged_stash moe_router_fusion moe_router_padding_for_quantization
-            overlap_param_gather_with_optimizer_step reuse_grad_buf_for_mxfp8_param_ag store_param_remainders
-            te_rng_tracker use_fused_weighted_squared_relu use_te_rng_tracker moe_pad_experts_for_cuda_graph_inference
-        """),
-        ("true", "false"),
-    ),
-    "moe_mlp_glu_interleave_size": ("32",),
-    "moe_hybridep_num_sms": ("16", "32"),
-    "moe_paged_stash_buffer_size_factor_cpu": ("0", "0.0", "1", "1.0"),
-    "distributed_backend": ("nccl",),
-    "mlp_chunks_for_training": ("1",),
-    "megatron_fsdp_main_params_dtype": ("fp32", "torch.float32"),
-    **dict.fromkeys(("megatron_fsdp_main_grads_dtype", "megatron_fsdp_grad_comm_dtype"), ("auto",)),
-    **dict.fromkeys(("moe_dispatch_fwd_dtype", "moe_combine_bwd_dtype"), ("bf16",)),
-    **dict.fromkeys(("gtp_weight_remat_size", "expert_gtp_weight_remat_size", "megatron_fsdp_version"), ("1",)),
-    "outer_dp_sharding_strategy": ("no_shard",),
-    "empty_unused_memory_level": ("0",),
-}
 # What the model is made of. Where the user names the model, that stands in for all of them.
 MODEL_SETTINGS = names("""
     num_layers hidden_size num_attention_heads ffn_hidden_size group_query_attention num_query_groups kv_channels

@@ -21,8 +21,9 @@ from planner.targets.importing.shell.script import Command
 from planner.targets.importing.shell.unknown import MARK, readable, unknowns
 from planner.targets.importing.source import Source
 from planner.targets.launch import scripts
+from planner.targets.megatron.read.caveats import CAVEATS, PRICED_AT
 from planner.targets.megatron.read.harmless import HARMLESS, SWITCHES
-from planner.targets.megatron.read.levers import CAVEATS, JOB_LEVERS, LAYOUT_LEVERS, MODEL_SETTINGS, PRICED_AT, SYNONYMS
+from planner.targets.megatron.read.levers import JOB_LEVERS, LAYOUT_LEVERS, MODEL_SETTINGS, SYNONYMS
 from planner.targets.megatron.read.settings import read_settings
 
 PROGRAMS = ("pretrain_gpt.py", "pretrain_bert.py", "pretrain_t5.py")

@@ -7,16 +7,9 @@ from typing import Any
 
 from planner.targets.importing.reading import Reading, Settings, Vocabulary
 from planner.targets.importing.shell.unknown import unknowns
+from planner.targets.megatron.read.caveats import CAVEATS, PRICED_AT
 from planner.targets.megatron.read.harmless import HARMLESS
-from planner.targets.megatron.read.levers import (
-    CAVEATS,
-    JOB_LEVERS,
-    LAYOUT_LEVERS,
-    MODEL_SETTINGS,
-    NEGATIONS,
-    PRICED_AT,
-    SYNONYMS,
-)
+from planner.targets.megatron.read.levers import JOB_LEVERS, LAYOUT_LEVERS, MODEL_SETTINGS, NEGATIONS, SYNONYMS
 from planner.targets.megatron.read.model import config_from_flags
 from planner.targets.megatron.read.spelling import own_flags
 
