@@ -40,7 +40,7 @@ def build(config: Mapping[str, Any], dtype: torch.dtype = torch.float32, *, eage
         remedy = f"Upgrade transformers, if a later release has it. A repository's code is never run. {_USE_A_FACTORY}"
         raise PlannerError("unknown_architecture", message, typo or remedy)
     tables = [getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES") for task in _AUTO_CLASSES]
-    usual = [table[family] for table in (*tables, modeling_auto.MODEL_MAPPING_NAMES) if family in table]
+    usual: list[Any] = [table[family] for table in (*tables, modeling_auto.MODEL_MAPPING_NAMES) if family in table]
     try:
         settings = transformers.AutoConfig.for_model(family, **keys)
         settings.use_cache = settings.get_text_config().use_cache = False

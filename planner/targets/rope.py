@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from math import log
+from typing import Any
 
 from planner.model.graph import Model
 from planner.model.keys import Keys
@@ -11,7 +12,7 @@ from planner.targets.shared_rules import decoder_keys, decoder_type
 
 # What transformers takes for a family whose config is silent.
 _MISTRAL = {"rope_type": "yarn", "mscale": 1, "mscale_all_dim": 1, "llama_4_scaling_beta": 0.1}
-_DEFAULTS: dict[str, dict[str, object]] = {
+_DEFAULTS: dict[str, dict[str, Any]] = {
     "gpt_oss": {"rope_type": "yarn", "factor": 32, "original_max_position_embeddings": 4096, "truncate": False},
     "ministral3": _MISTRAL | {"factor": 16, "original_max_position_embeddings": 16384},
     "mistral4": _MISTRAL | {"factor": 128, "original_max_position_embeddings": 8192},

@@ -157,3 +157,9 @@ def test_a_group_of_micro_batches_sets_the_warm_up(group):
     layout = Layout(pp=4, virtual_stages=2, schedule="interleaved")
     pipeline = replace(layout, micro_batch_group=group).pipeline(32)
     assert pipeline.most_in_flight(0) == 2 * 3 + group + 1  # Megatron's get_pp_rank_microbatches, and one more
+
+
+def test_fused_experts_have_no_activation_for_the_default_modules_to_free():
+    keys = {"ep": 8, "dispatcher": "hybridep", "fused_experts": True, "recompute": "selective"}
+    own, norms = (step_of(QWEN, job={"precision": "mxfp8"}, recompute_modules=each, **keys) for each in ("", "norms"))
+    assert memory(own, "activations") == memory(norms, "activations")

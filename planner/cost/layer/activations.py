@@ -46,7 +46,7 @@ def _of_part(part: PricedOps, policy: ActivationPolicy) -> Retained:
         return _keeping_outputs(part)
     recomputed = module_names(policy.recompute_modules)
     if policy.recompute == "selective" and not recomputed:
-        recomputed = own_modules(part.context.software, part.context.job)
+        recomputed = own_modules(part.context.software, part.context.job, part.context.shard.fused_experts)
     return _by_module(part, recomputed, module_names(policy.offload_modules))
 
 
@@ -96,11 +96,11 @@ def _keeping_outputs(part: PricedOps) -> Retained:
     return _redoing(part, shares, held_bytes, with_transfers=False)
 
 
-def own_modules(software: Software, job: Job) -> frozenset[str]:
-    """The modules that the software recomputes when none is named."""
+def own_modules(software: Software, job: Job, fused_experts: bool) -> frozenset[str]:
+    """The modules that the software recomputes when none is named. Fused experts have no activation of their own."""
     scores = ["attention"] * (job.attention == "unfused")
     cheap = ["norms", "expert_activation", "latent"] * (software.selective == "modules")
-    return frozenset(scores + cheap)
+    return frozenset(scores + cheap) - ({"expert_activation"} if fused_experts else set())
 
 
 def _fused_norms(part: PricedOps) -> set[int]:

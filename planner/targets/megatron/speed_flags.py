@@ -65,7 +65,7 @@ def module_flags(case: Case) -> Iterator[Flag]:
 def _recomputed(case: Case) -> list[str]:
     if not (names := module_names(case.layout.recompute_modules)):
         job = case.job.model_copy(update={"attention": attention_kernel(case, "megatron")})
-        own = own_modules(software_named("megatron"), job)
+        own = own_modules(software_named("megatron"), job, case.layout.fused_experts)
         names = frozenset(name for name in own if any(RECOMPUTABLE[name].is_in(body.ops) for body in case.model.bodies))
         names -= set() if has_grouped_matmuls(case.cluster) else {"expert_activation"}
     return [word for name, word in RECOMPUTED.items() if name in names] or ["layernorm"]
@@ -158,6 +158,8 @@ def notes(case: Case) -> Iterator[str]:
         yield "HybridEP is in the hybrid-ep branch of DeepEP. Its other builds lack it."
     if layout.cuda_graphs != "none":
         yield "CUDA graphs need every micro-batch to have the same shape, and are captured in the first few steps."
+    if layout.cuda_graphs == "step":
+        yield "The step's graph switches off Megatron's check for NaN in the loss and the gradients."
     if layout.cuda_graphs == "step" and case.model.experts:
         yield (
             "The step's graph gives each expert rank a fixed capacity. Megatron drops no token: it runs a step that "

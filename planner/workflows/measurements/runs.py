@@ -75,7 +75,7 @@ def read_rows(path: Path) -> list[Row]:
 
 def measured_number(row: Row, key: str) -> float | None:
     value = row["measured"].get(key) if isinstance(row.get("measured"), dict) else None
-    return float(value) if isinstance(value, int | float) and 0 < value < 1e18 else None
+    return float(value) if isinstance(value, int | float) and value is not True and 0 < value < 1e18 else None
 
 
 def doubts(row: Row) -> Iterator[str]:
@@ -136,8 +136,8 @@ def run_of(row: Row, cluster: Cluster | None = None) -> Run:
         and not deepep_needs_its_hardware(Case(model, cluster, job, with_deepep))
     ):
         layout = with_deepep
-    doubts = tuple(f"{doubt.setting}, which {doubt.why}" for doubt in reading.doubts)
-    return Run(model, cluster, job, software, implied_assignment(model, layout), doubts)
+    unpriced = tuple(f"{doubt.setting}, which {doubt.why}" for doubt in reading.doubts)
+    return Run(model, cluster, job, software, implied_assignment(model, layout), unpriced)
 
 
 def _reading(row: Row, model: Model, software: Software) -> Reading:

@@ -183,6 +183,17 @@ def test_config_fields_give_keys_as_flags_do():
     assert [doubt.setting for doubt in reading.doubts] == ["mlp_chunks_for_training"]
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"optimizer_cpu_offload": True, "optimizer_offload_fraction": 0.0},
+        {"cpu_offloading": False, "cpu_offloading_num_layers": 1},
+    ],
+)
+def test_an_offload_that_moves_nothing_is_none(fields):
+    assert read_settings({"num_layers": 8, "bf16": True} | fields, "run").layout["offload"] == "none"
+
+
 def test_no_setting_is_both_harmless_and_priced():
     priced = {name for lever in JOB_LEVERS + LAYOUT_LEVERS for name in lever.settings}
     assert not HARMLESS & {*priced, *PRICED_AT, *MODEL_SETTINGS, *(caveat.setting for caveat in CAVEATS)}

@@ -171,11 +171,16 @@ def recompute_of(flags: Settings) -> str:
 
 
 def offloaded_blocks(flags: Settings) -> int | None:
-    return flags.count("cpu_offloading_num_layers", 0, least=0) or None
+    """A command line has only the count. A config has a switch too."""
+    blocks = flags.count("cpu_offloading_num_layers", 0, least=0)
+    return blocks if blocks and flags.flag("cpu_offloading", True) else None
 
 
 def _offload(flags: Settings) -> str:
-    return "activations" if offloaded_blocks(flags) else "optimizer" if flags.flag("optimizer_cpu_offload") else "none"
+    if offloaded_blocks(flags):
+        return "activations"
+    moves_state = flags.flag("optimizer_cpu_offload") and flags.number("optimizer_offload_fraction", 1) > 0
+    return "optimizer" if moves_state else "none"
 
 
 def loss_of(flags: Settings) -> str:
@@ -197,7 +202,7 @@ def _offload_modules(flags: Settings) -> str | None:
 
 
 def _offload_fraction(flags: Settings) -> float | None:
-    return min(1, flags.number("optimizer_offload_fraction", 1)) or None if _offload(flags) == "optimizer" else None
+    return min(1, flags.number("optimizer_offload_fraction", 1)) if _offload(flags) == "optimizer" else None
 
 
 def routes(flags: Settings) -> bool:
