@@ -35,6 +35,10 @@ FASTER = 0.5  # of a spread: real code is more often slower than the model than 
 KNEE = 0.6  # of a spread. Beyond it a prior costs in proportion, so one cause far off beats all a little off
 TIMING_NOISE = 0.02  # between two runs of one layout
 LAYOUT_NOISE = 0.09  # what no scale explains of the differences between layouts
+# A fault can slow a run but never speed it. So a run that is further over its prediction than the luckiest one is
+# believed less: from the first of these on, and at the second with the whole of the noise.
+SUSPECT = (0.25, 0.325)
+FAULT_NOISE = 0.15
 PROBE = 1.2  # the factor on a scale by which its share of a step is found
 ROUNDS = 4  # of pricing the runs afresh
 
@@ -54,7 +58,7 @@ def covariance_of(causes: Sequence[Cause], shares: Array, noise: float) -> Array
     return np.asarray(np.linalg.inv(precision), dtype=np.float64)
 
 
-def _most_likely(spreads: Array, least: Array, logs: Array, shares: Array, errors: Array, noise: float) -> Array:
+def _most_likely(spreads: Array, least: Array, logs: Array, shares: Array, errors: Array, noise: Array) -> Array:
     """Reweighted least squares, on steps that are linear in each scale. `errors` are measured over predicted."""
     at = logs
     weights = np.ones(len(errors))
@@ -72,13 +76,18 @@ def _most_likely(spreads: Array, least: Array, logs: Array, shares: Array, error
     return logs
 
 
+def _noise_of(errors: Array) -> Array:
+    """Each run's deviation from the true scales. Layouts scatter about their mean, so a lone run is believed."""
+    scatter = np.hypot(TIMING_NOISE, LAYOUT_NOISE * np.sqrt(1 - 1 / len(errors)))
+    return np.asarray(np.hypot(scatter, np.interp(errors - errors.min(), SUSPECT, (0, FAULT_NOISE))))
+
+
 def fitted_time(start: Calibration, causes: Sequence[Cause], times_s: Times, measured_s: Array) -> Calibration:
     """The most likely scales, given the runs."""
     centre = np.array([getattr(start, cause.key) for cause in causes])
     spreads = np.array([cause.spread for cause in causes])
     least = np.log([cause.least for cause in causes]) - np.log(np.maximum(1, centre))
-    # Layouts scatter about their mean, so a run that is alone is believed.
-    noise = float(np.hypot(TIMING_NOISE, LAYOUT_NOISE * np.sqrt(1 - 1 / len(measured_s))))
+    noise = _noise_of(np.log(measured_s / times_s(start)))
     scales, logs = start, np.zeros(len(causes))
     for _ in range(ROUNDS):
         errors = np.log(measured_s / times_s(scales))
