@@ -48,7 +48,12 @@ GlobalBatch = Annotated[str | None, Option("--global-batch", metavar="B", help="
 BatchTokens = Annotated[str | None, Option("--batch-tokens", metavar="N", help="Tokens per step, as 4M (4 × 2^20).")]
 Precision = Annotated[
     str | None,
-    Option("--precision", metavar="P", help="fp32, fp16, bf16 (default) or fp8.", autocompletion=completion.precisions),
+    Option(
+        "--precision",
+        metavar="P",
+        help="fp32, fp16, bf16 (default), fp8, fp8-blockwise, mxfp8 or nvfp4.",
+        autocompletion=completion.precisions,
+    ),
 ]
 Task = Annotated[
     str | None, Option("--task", metavar="TASK", help="pretrain, sft, dpo or distill. With an adapter, sft by default.")
