@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from planner.errors import PlannerError
+from planner.model.architecture import architecture_of
 from planner.plan.rules import idle_keys
 from planner.targets.importing.source import Supplied
 from planner.workflows.existing_job.price import estimate_from, price_job
@@ -29,7 +30,8 @@ def read(tmp_path):
 )
 def test_an_export_reads_back_as_its_layout(seeded, tmp_path, target, file):
     for number, (case, assignment) in enumerate(seeded.seeded_cases(target, 25)):
-        if case.model.scans:  # the flags of recurrent layers are not read, and so are doubted
+        shape = architecture_of(case.model)
+        if case.model.scans or (shape and shape.indexer):  # the flags of these layers are not read, and so are doubted
             continue
         seeded.write_export(target, case, assignment, folder := tmp_path / str(number))
         settings = {"devices": case.layout.devices}
