@@ -72,7 +72,7 @@ class Job(Record):
     audio_seconds: float | None = Field(
         None, ge=0, le=86400, description="in a sample, for a model with an audio tower"
     )
-    freeze_tower: bool = Field(False, description="whether the vision or audio tower is frozen; its projector is not")
+    frozen_tower: bool = Field(False, description="whether the vision or audio tower is frozen; its projector is not")
     mtp_layers: int = Field(0, ge=0, le=8, description="multi-token prediction layers after the last block")
     mean_seq_len: int | None = Field(
         None, gt=0, description="of padded batches, for the time; memory is for seq_len, the longest"

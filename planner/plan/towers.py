@@ -21,7 +21,7 @@ def frozen_towers(model: Model, job: Job) -> str:
     patterns = []
     for media in model.media:
         is_idle = not (job.images if media.kind == "image" else job.audio_seconds)
-        if is_idle or job.freeze_tower:
+        if is_idle or job.frozen_tower:
             patterns.append(_TOWERS[media.kind])
         if is_idle:
             patterns.append(_PROJECTORS[media.kind])

@@ -119,7 +119,7 @@ def test_an_export_freezes_the_towers_that_the_plan_does(family):
 
     assert frozen(Job(images=0, audio_seconds=0)) == sum(body.parameters for body in towers)
     kept = sum(body.parameters for body in towers if not body.media.projects)
-    assert frozen(Job(images=1, audio_seconds=1, freeze_tower=True)) == pytest.approx(kept, rel=0.01)
+    assert frozen(Job(images=1, audio_seconds=1, frozen_tower=True)) == pytest.approx(kept, rel=0.01)
 
 
 def test_gemma_4s_small_models_share_keys_and_hear():

@@ -60,7 +60,7 @@ def layer_types_of(model: Model, job: Job) -> tuple[LayerType, ...]:
 
 def _is_left_out(layer: Layer, blocks: int, job: Job) -> bool:
     """Whether the layer is frozen whole: in a tower that is idle or frozen, or under `job.frozen_layers`."""
-    if (media := layer.body.media) and (not items_of(media, job) or (job.freeze_tower and not media.projects)):
+    if (media := layer.body.media) and (not items_of(media, job) or (job.frozen_tower and not media.projects)):
         return True
     return bool(job.frozen_layers) and layer.role != "head" and blocks <= job.frozen_layers
 

@@ -121,7 +121,7 @@ def _media_text(job: Job) -> str:
     sound = [f"{job.audio_seconds:g} s of audio"] if job.audio_seconds else []
     if not images + sound:
         return " of text alone" if job.images == 0 else ""
-    return f" with {' and '.join(images + sound)} each" + ", tower frozen" * job.freeze_tower
+    return f" with {' and '.join(images + sound)} each" + ", tower frozen" * job.frozen_tower
 
 
 def step_text(prediction: Prediction) -> str:

@@ -80,7 +80,9 @@ class Space:
         """The mixes of modules that are tried, if the trainer takes any."""
         if "recompute_modules" not in self.target.takes:
             return []
-        return module_policies(self.pricing, self.cluster.device, wide=self.wide)
+        unasked = PartialLayout.empty(self.target, first_key="fused_experts")
+        fused = True in self.named("fused_experts") and self.decided(unasked, {"fused_experts": True, "etp": 1})
+        return module_policies(self.pricing, self.cluster.device, wide=self.wide, fused_experts=bool(fused))
 
     def decided(self, partial: PartialLayout, keys: Keys) -> PartialLayout | None:
         """The partial layout with these keys too; None if a rule refuses it."""

@@ -19,6 +19,7 @@ SHAPE = Layout(micro_batch=4)  # large enough that kernels' fixed costs do not d
 NEARLY_FREE = 0.015  # of the blocks' time: the modules that cost no more together are one step
 LEAST_FREED = 0.1  # of the blocks' activations, by each further step
 COHERENT_GB_S = 200  # a slower link to the host is PCIe, which the NICs share: offload is then a last resort
+FUSED_AWAY = ("expert_input", "expert_activation")  # fused experts have no such parts
 # Offloaded in this order, as far as the link carries them during the forward pass.
 OFFLOAD_ORDERS = (("expert_activation", "expert_input"), ("attention", "projection", "qkv"))
 
@@ -32,11 +33,11 @@ class _Price(NamedTuple):
 
 
 class _Blocks:
-    def __init__(self, workload: Workload, device: Device) -> None:
+    def __init__(self, workload: Workload, device: Device, absent: tuple[str, ...]) -> None:
         self.kernels = workload.kernels_on(device)
         counts = {each: count for each, count in workload.type_counts.items() if each.role == "block"}
-        self.recomputable = modules_in(workload, RECOMPUTABLE)
-        self.offloadable = modules_in(workload, OFFLOADABLE)
+        self.recomputable = [name for name in modules_in(workload, RECOMPUTABLE) if name not in absent]
+        self.offloadable = [name for name in modules_in(workload, OFFLOADABLE) if name not in absent]
         self.works = [(count, workload.work(layer_type, self.kernels, SHAPE)) for layer_type, count in counts.items()]
         self.forward_s = sum(count * work.forward_s for count, work in self.works)
         self.time_s = self.forward_s + sum(count * work.backward_s for count, work in self.works)
@@ -52,9 +53,9 @@ def modules_in(workload: Workload, modules: Mapping[str, BlockModule]) -> list[s
     return [name for name, module in modules.items() if any(module.is_in(each.ops) for each in workload.model.bodies)]
 
 
-def module_policies(workload: Workload, device: Device, *, wide: bool) -> list[ActivationPolicy]:
+def module_policies(workload: Workload, device: Device, *, wide: bool, fused_experts: bool) -> list[ActivationPolicy]:
     """Selective policies from the quickest to the leanest, and then those that offload."""
-    blocks = _Blocks(workload, device)
+    blocks = _Blocks(workload, device, FUSED_AWAY if fused_experts else ())
     recomputing = list(_recomputing(blocks))
     is_first_free = recomputing and blocks.price(recomputing[0]).redo_s <= NEARLY_FREE * blocks.time_s
     base = recomputing[0] if is_first_free else KEEP_ALL

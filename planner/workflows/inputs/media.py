@@ -42,8 +42,8 @@ def check_media(model: Model, job: Job) -> None:
         for name in names:
             if getattr(job, name) and kind not in taken:
                 raise PlannerError("bad_value", f"{model.name} has no {kind} tower.", f"Leave out job.{name}.")
-    if job.freeze_tower and not taken:
-        raise PlannerError("bad_value", f"{model.name} has no tower.", "Leave out job.freeze_tower.")
+    if job.frozen_tower and not taken:
+        raise PlannerError("bad_value", f"{model.name} has no tower.", "Leave out job.frozen_tower.")
     window = taken.get("audio")
     if window and window.scaling == "fixed" and not 0 < (job.audio_seconds or 0) <= window.size:
         message = f"{model.name} hears up to {window.size:g} s at a time, and pads what is shorter."

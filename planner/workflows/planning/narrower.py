@@ -16,9 +16,9 @@ from planner.workflows.planning.advice import CLEARLY
 
 
 def narrower_advice(step: Step, target: Target) -> list[Advice]:
-    """The same layout in each narrower type that is clearly faster, as one sentence. Fine-tunes get none."""
+    """The same layout in each narrower type that is clearly faster, as one sentence. Only for mixed pre-training."""
     job = step.pricing.job
-    if job.objective.name != "pretrain":
+    if job.objective.name != "pretrain" or not job.arithmetic.is_mixed:
         return []
     gains = [(key, value, step.time_s / other.time_s) for key, value, other in _narrowed(step, target)]
     gains = [(key, value, gain) for key, value, gain in gains if gain >= 1 + CLEARLY]

@@ -67,7 +67,7 @@ def config_of(case: Case, trainer: str) -> dict[str, Any]:
 def _tuning(case: Case) -> dict[str, Any]:
     job = case.job
     if job.adapter == "none":
-        return {"unfrozen_parameters": _trained_modules(case) if job.is_partly_trained or job.freeze_tower else None}
+        return {"unfrozen_parameters": _trained_modules(case) if job.is_partly_trained or job.frozen_tower else None}
     targets = target_modules(case.model, job)
     config: dict[str, Any] = {
         "adapter": "qlora" if job.has_quantised_base and job.frozen_dtype != "int8" else "lora",

@@ -80,7 +80,7 @@ def read_axolotl(document: Mapping[str, Any], path: Path, reading: Reading) -> N
     _read_checkpointing(config, reading)
     _read_plugins(config, reading)
     if config.flag("freeze_mm_modules"):
-        reading.with_model.append(lambda model: job.update(freeze_tower=bool(model.media)))
+        reading.with_model.append(lambda model: job.update(frozen_tower=bool(model.media)))
     if config.values.get("model_quantization_config_kwargs.dequantize"):
         config.get("model_quantization_config")
         reading.dequantises = True

@@ -60,7 +60,7 @@ def config_of(case: Case, trainer: str) -> dict[str, Any]:
         "use_unsloth_gc": layout.offload == "checkpoints" or None,
     }
     if case.model.media:
-        config |= {"freeze_vision_tower": job.freeze_tower or job.adapter != "none"}
+        config |= {"freeze_vision_tower": job.frozen_tower or job.adapter != "none"}
         config |= {"freeze_multi_modal_projector": job.adapter != "none"}
         config |= {"image_max_pixels": job.image_size and job.image_size**2}
     arguments = layer.trainer_arguments(case, trainer)

@@ -128,7 +128,7 @@ def _freeze(config: Settings, reading: Reading, last: str, model: Model) -> None
 def _read_towers(config: Settings, reading: Reading, model: Model) -> None:
     if not model.media:
         return
-    is_frozen = reading.job["freeze_tower"] = config.flag("freeze_vision_tower", default=True)
+    is_frozen = reading.job["frozen_tower"] = config.flag("freeze_vision_tower", default=True)
     if not is_frozen and "adapter" in reading.job:
         reading.doubt(config.spelt("freeze_vision_tower"), "is off, and adapters on a tower are not priced")
     size = isqrt(config.count("image_max_pixels", 768 * 768))

@@ -12,7 +12,7 @@ from planner.targets.target import Release
 def _job_objection(model: Model, job: Job, trainer: str) -> str | None:
     if job.frozen_layers or job.frozen or (job.trained and job.adapter == "none"):
         return "TRL's scripts freeze nothing but a base under adapters. Use the accelerate or axolotl target."
-    if job.freeze_tower and job.adapter == "none":
+    if job.frozen_tower and job.adapter == "none":
         return "TRL's scripts cannot freeze a tower. Use the llamafactory or accelerate target."
     if "lm_head" in job.adapter_targets:
         return "TRL's chunked loss refuses an adapter on lm_head. Move it from job.adapter_targets to job.trained."
