@@ -125,6 +125,8 @@ def _graphs_have_fixed_work(case: Case) -> str | None:
         return "planner exports CUDA graphs for decoders whose sequences all have one length. Use cuda_graphs=none."
     if not shared_rules.is_recent(case.cluster) and case.cluster.device.architecture not in ("ampere", "ada"):
         return "planner exports CUDA graphs for NVIDIA's devices from Ampere on. Use cuda_graphs=none."
+    if (shape := architecture_of(case.model)) and shape.streams > 1:
+        return "Megatron's graphs take hyper-connections only in part, so planner exports none. Use cuda_graphs=none."
     if layout.zero > 1 or layout.offload == "activations":
         return "planner exports CUDA graphs beside neither FSDP nor offloaded blocks. Use cuda_graphs=none."
     return None
