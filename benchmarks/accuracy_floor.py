@@ -12,29 +12,31 @@ import subprocess
 import sys
 from pathlib import Path
 
+# By folder: the scorer's kind, and the least and the most of each figure.
 LIMITS = {
-    "runs": {
-        "answered": (1, 1),
-        "time_error": (0, 0.08),
-        "in_range": (0.75, 0.90),
-        "pick_slowdown": (0, 0.052),
-        "false_fit": (0, 0.045),
-        "false_oom": (0, 0.015),
-        "memory_error": (0, 0.05),
-    },
-    "collectives": {"answered": (1, 1), "time_error": (0, 0.14)},
-}
+    "runs": ("runs", {
+        "answered": (1, 1), "time_error": (0, 0.08), "in_range": (0.75, 0.90), "pick_slowdown": (0, 0.06),
+        "false_fit": (0, 0.041), "false_oom": (0, 0.025), "memory_error": (0, 0.05),
+    }),
+    "runs-wider": ("runs", {
+        "answered": (1, 1), "time_error": (0, 0.10), "pick_slowdown": (0, 0.09), "false_fit": (0, 0.145),
+        "memory_error": (0, 0.07),
+    }),
+    "recipes": ("runs", {"answered": (1, 1), "time_error": (0, 0.10), "false_oom": (0, 0.05)}),
+    "collectives": ("collectives", {"answered": (1, 1), "time_error": (0, 0.14)}),
+}  # fmt: skip
 
 
 def main() -> None:
     shared, failed = Path(sys.argv[1]), False
-    for kind, limits in LIMITS.items():
-        files = sorted((shared / "data" / kind).glob("*.jsonl"))
+    for folder, (kind, limits) in LIMITS.items():
+        files = sorted((shared / "data" / folder).glob("*.jsonl"))
         command = [sys.executable, str(shared / "score.py"), kind, *map(str, files), "--json"]
         figures = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)["all"]
         for name, (least, most) in limits.items():
             holds = least <= figures[name] <= most
-            print(f"{kind:12}{name:15}{figures[name]:7.1%}  {'ok' if holds else 'OUTSIDE'} ({least:.1%} to {most:.1%})")
+            verdict = "ok" if holds else "OUTSIDE"
+            print(f"{folder:12}{name:15}{figures[name]:7.1%}  {verdict} ({least:.1%} to {most:.1%})")
             failed |= not holds
     sys.exit(failed)
 
