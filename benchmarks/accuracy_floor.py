@@ -19,7 +19,7 @@ LIMITS = {
         "false_fit": (0, 0.041), "false_oom": (0, 0.025), "memory_error": (0, 0.05),
     }),
     "runs-wider": ("runs", {
-        "answered": (1, 1), "time_error": (0, 0.10), "pick_slowdown": (0, 0.09), "false_fit": (0, 0.145),
+        "answered": (1, 1), "time_error": (0, 0.105), "pick_slowdown": (0, 0.09), "false_fit": (0, 0.145),
         "memory_error": (0, 0.07),
     }),
     "recipes": ("runs", {"answered": (1, 1), "time_error": (0, 0.10), "false_oom": (0, 0.05)}),

@@ -54,7 +54,7 @@ PRIORS = {
     "softmax_streaming": (0.7, 0.25, 0, 0.92),
     "flash1_rate": (0.5, 0.25, 0, 1),
     "flash2_rate": (0.85, 0.1, 0, 1),
-    "flash3_rate": (0.95, 0.1, 0, 1.1),
+    "flash3_rate": (0.95, 0.1, 0.92, 1.1),  # any slower contradicts the H200's kernels and runs of a million tokens
     "old_mma_rate": (0.62, 0.15, 0, 1),
     "score_flops": (60, 0.5, 0, INF),
     "blackwell_score_flops": (180, 0.5, 0, INF),

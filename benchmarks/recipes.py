@@ -1,6 +1,6 @@
 """Plans each job of the experts' tuned recipes, and holds our plan against our own price of the expert's layout.
 
-    python benchmarks/recipes.py FOLDER [--table] [--only TEXT]
+    python benchmarks/recipes.py FOLDER [--table] [--only TEXT] [--every N]
 
 It fails if Megatron's rules refuse an expert's layout, or if our plan is over 2% slower than one that fits.
 """
@@ -69,12 +69,15 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--table", action="store_true", help="print the rows of docs/recipes.md")
     parser.add_argument("--only", default="", help="the recipes whose id holds this")
+    parser.add_argument("--every", type=int, default=1, help="plans only one job in so many")
     arguments = parser.parse_args()
     rows = [row for path in sorted(arguments.folder.glob("*.jsonl")) for row in read_rows(path)]
     faults, gains = [], []
-    for row in (row for row in rows if arguments.only in row["id"]):
+    for index, row in enumerate(row for row in rows if arguments.only in row["id"]):
         run = run_of(row)
         faults += [f"{row['id']}: {reason}" for reason in refusals(run)]
+        if index % arguments.every:
+            continue
         match = Match(row["id"].removeprefix("bridge-"), run.step(), our_plan(run))
         gains.append(match.gain)
         if match.plan.prediction.step_time_s > match.expert.time_s * (1 + ALLOWED):

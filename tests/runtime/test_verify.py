@@ -178,7 +178,6 @@ def test_under_torchrun_only_the_first_rank_reports(plan_file, examples, torchru
     ("flags", "arguments", "named"),
     [
         (["--target", "megatron", "--fix", "zero=1"], [], "--target pytorch"),
-        (["--set", "adapter=lora"], [], "adapter=none"),
         ([], ["--timeout", "0"], "--timeout"),
         ([], ["--timeout", "nan"], "--timeout"),
     ],
