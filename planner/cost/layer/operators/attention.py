@@ -11,6 +11,7 @@ from planner.plan.job import AttentionKernel, Job
 
 # The backward pass has five matmuls to the forward's two, as it computes the scores again.
 FUSED_BACKWARD_RATIO = 2.5
+TILE_KEYS = 256  # in the two tiles that a kernel has in flight
 
 
 def heads_of(op: Op) -> Attention:
@@ -86,7 +87,9 @@ def _fused(op: Op, context: OpContext) -> OpCost:
     rows, width_in, width_out = context.shape(op)
     gathers = _gathers_context(context)
     steps = shard.cp // shard.cp_inner if shard.ring and not gathers else 1
-    keys = mean_keys(op, context.job) + kernels.constants.edge_keys * steps
+    # A short sequence has no more keys to waste than it is long, or than the kernel's tiles hold.
+    edge_keys = min(kernels.constants.edge_keys, max(heads.keys.at(context.job.seq_len or 0), TILE_KEYS))
+    keys = mean_keys(op, context.job) + edge_keys * steps
     scores = rows * keys * heads.heads / shard.tp
     is_narrowed = context.job.attention_dtype == "fp8"
     matmul_flops = 2 * (heads.head_dim + heads.value_dim) / (kernels.constants.fp8_attention_rate if is_narrowed else 1)
