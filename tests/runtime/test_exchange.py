@@ -71,7 +71,7 @@ def test_ddp_makes_the_buckets_that_were_priced(plan):
     path = plan(2, "zero=0,buckets=0.007/0.02/0.007")
     error, logged = run_on_ranks(partial(hooked, path), 2, 60)[0]
     step = step_of(load_plan(path))
-    priced = [4 * elements for elements in listed_buckets(step.pricing, step.layout)]
+    priced = [4 * elements for elements in listed_buckets(step.pricing, step.layout.bucket_caps_mib)]
     assert [int(size) for size in logged["rebuilt_bucket_sizes"].split(",")] == pytest.approx(priced, abs=256)
     assert len(priced) == 4 and error < 1e-5
 

@@ -90,7 +90,8 @@ def launched(cli, plan, folder, port, **settings):
     assert len(losses) == 4
     assert losses[-1] < losses[0]
     dcp_to_torch_save(folder / "weights", folder / "weights.pt")
-    return torch.load(folder / "weights.pt")
+    saved = torch.load(folder / "weights.pt")
+    return {name: value for name, value in saved.items() if not name.startswith(("optimizer.", "progress."))}
 
 
 @pytest.mark.slow
@@ -106,4 +107,5 @@ def test_the_exported_script_trains_given_weights_and_saves_the_whole_model(cli,
 @pytest.mark.parametrize(("fix", "optimizer"), [("zero=0", "muon"), ("tp=2,zero=3", "sgd")])
 def test_the_exported_script_trains_a_factory(cli, plan_file, stack, port, fix, optimizer, tmp_path):
     plan = plan_file(2, fix, "--set", f"optimizer={optimizer}", model=stack)
-    assert launched(cli, plan, tmp_path / "out", port).keys() == example(load_plan(plan))[0].state_dict().keys()
+    weights = launched(cli, plan, tmp_path / "out", port, PLACEHOLDER_LOSS="yes")
+    assert weights.keys() == example(load_plan(plan))[0].state_dict().keys()

@@ -57,7 +57,7 @@ def is_running(pid):
 def test_no_rank_outlives_its_parent(ending, tmp_path):
     code = """
 import os, signal, time
-from planner.runtime.ranks import run_on_ranks
+from planner.runtime.verify.launch import run_on_ranks
 def wait(device):
     os.write(2, f"pid {os.getpid()}\\n".encode())
     time.sleep(600)
