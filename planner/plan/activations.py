@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from planner.model.graph import Op
+from planner.model.graph import Model, Op
 
 Recompute = Literal["none", "selective", "full"]
 
@@ -48,6 +48,11 @@ OFFLOADABLE = {
     "expert_activation": BlockModule(_EXPERT_ACTIVATION),
 }
 MODULE_KEYS = {"recompute_modules": RECOMPUTABLE, "offload_modules": OFFLOADABLE}  # of a layout
+
+
+def modules_in(model: Model, known: Mapping[str, BlockModule]) -> list[str]:
+    """Those of these modules that some layer of the model has."""
+    return [name for name, module in known.items() if any(module.is_in(body.ops) for body in model.bodies)]
 
 
 def module_names(text: str) -> frozenset[str]:

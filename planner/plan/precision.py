@@ -41,6 +41,11 @@ class Precision:
         return self.element_bytes < 4
 
     @property
+    def has_hardware_scales(self) -> bool:
+        """Whether the tensor cores apply a scale to each small block, as in mxfp8 and nvfp4."""
+        return bool(self.quantisation and self.quantisation.block_scales == "hardware")
+
+    @property
     def operand_bits(self) -> int:
         """Of an element in the blocks' matmuls, without the scales."""
         return int(2 * self.quantisation.operand_bytes) * 4 if self.quantisation else 8 * self.element_bytes

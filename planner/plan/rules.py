@@ -8,7 +8,7 @@ from math import gcd
 from typing import Any
 
 from planner.model.graph import Model
-from planner.plan.activations import MODULE_KEYS, module_names
+from planner.plan.activations import MODULE_KEYS, module_names, modules_in
 from planner.plan.layout import DEFAULT_RANK_ORDER, FORCEABLE, RANK_ORDERS, TUNED, TWO_LEVEL, Layout
 from planner.plan.lossy import LOSSY, PERIODIC
 from planner.plan.schedules import SCHEDULES
@@ -138,7 +138,7 @@ def _module_objections(model: Model, layout: Layout) -> Iterator[str]:
         yield "offload_modules is for blocks that are neither offloaded nor recomputed whole. Use one or the other."
     for key, known in MODULE_KEYS.items():
         for name in sorted(module_names(getattr(layout, key))):
-            if not any(known[name].is_in(body.ops) for body in model.bodies):
+            if name not in modules_in(model, known):
                 yield f"No block of {model.name} has the module {name}. Take it out of {key}."
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from planner.cluster.spec import Cluster
+from planner.cost.software import has_async_mma
 from planner.model.architecture import architecture_of
 from planner.model.graph import Model
 from planner.model.keys import Keys
@@ -40,7 +41,7 @@ def is_decoder(model: Model) -> bool:
 
 def is_recent(cluster: Cluster) -> bool:
     """Whether every device is Hopper or later."""
-    return all(device.architecture in ("hopper", "blackwell") for device in cluster.device_kinds)
+    return all(map(has_async_mma, cluster.device_kinds))
 
 
 def segment_objection(cluster: Cluster, segment: int) -> str | None:

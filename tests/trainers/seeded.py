@@ -29,7 +29,7 @@ from planner.errors import PlannerError
 from planner.model.config import model_from_config
 from planner.model.load import load_model
 from planner.model.record import model_of
-from planner.plan.activations import OFFLOADABLE, RECOMPUTABLE, modules_text
+from planner.plan.activations import OFFLOADABLE, RECOMPUTABLE, modules_in, modules_text
 from planner.plan.job import Job
 from planner.plan.layout import Layout
 from planner.plan.lossy import usual_period
@@ -91,7 +91,7 @@ def draw_open_keys(rng, model, keys, cp):
     """The keys whose values a target does not list."""
 
     def some(known):
-        present = [name for name, module in known.items() if any(module.is_in(body.ops) for body in model.bodies)]
+        present = modules_in(model, known)
         return modules_text(rng.sample(present, rng.randint(0, min(3, len(present)))), known)
 
     drawn = {}

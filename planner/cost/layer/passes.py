@@ -120,8 +120,9 @@ def _both_waits(workload: Workload, work: Work, groups: ModelGroups, traffic: Mo
         # A forward pass is paired with another micro-batch's backward pass, and each runs under the other's exchanges.
         # The weight gradients fall beside an exchange only where they are put off.
         paired_s = work.backward_s - work.weight_s * (not traffic.delay_weight_grads)
-        forward = _under_partner(workload, forward, (work.forward_s + paired_s) / 2)
-        backward = _under_partner(workload, backward, (work.forward_s + paired_s) / 2)
+        cover_s = (work.forward_s + paired_s) / 2
+        forward = _under_partner(workload, forward, cover_s)
+        backward = _under_partner(workload, backward, cover_s)
     return forward, backward
 
 

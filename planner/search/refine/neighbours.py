@@ -9,7 +9,7 @@ from typing import Any
 
 from planner.cost.network.process_groups import FORCED_OPS
 from planner.cost.step import Step
-from planner.plan.activations import MODULE_KEYS, module_names, modules_text
+from planner.plan.activations import MODULE_KEYS, module_names, modules_in, modules_text
 from planner.plan.layout import Assignment, Layout, Strategy
 from planner.plan.rules import idle_keys
 from planner.plan.schedules import SCHEDULES
@@ -18,7 +18,6 @@ from planner.search.refine.block_moves import Move
 from planner.search.space.collective_options import algorithms_worth_trying
 from planner.search.space.layer_strategies import reshards
 from planner.search.space.layouts import MOST_VIRTUAL_STAGES, Keys, Space, divisors
-from planner.search.space.module_policies import modules_in
 
 OFFLOAD_STEP = 0.1  # of the optimizer's state
 _NEEDS_CONSENT = ("compression", "sync")  # a plan with these is compared with the lossless one as a whole
@@ -99,7 +98,7 @@ def _open_values(space: Space, layout: Layout) -> dict[str, Sequence[Any]]:
     for key, known in MODULE_KEYS.items() if layout.recompute in ("none", "selective") else ():
         names = module_names(getattr(layout, key))
         # Where nothing is freed yet, a module more could only cost time.
-        present = modules_in(space.pricing, known) if names or layout.offload_modules else ()
+        present = modules_in(space.model, known) if names or layout.offload_modules else ()
         values[key] = [modules_text(names ^ {name}, known) for name in present]
     if layout.offload == "optimizer":
         values["offload_fraction"] = [round(share * OFFLOAD_STEP, 2) for share in range(1, round(1 / OFFLOAD_STEP))]

@@ -6,13 +6,20 @@ walks along the lower edge of all mixes. The local search tries each single modu
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from planner.cluster.device import Device
 from planner.cost.layer.activations import retained
 from planner.cost.workload import Workload
-from planner.plan.activations import KEEP_ALL, OFFLOADABLE, RECOMPUTABLE, ActivationPolicy, BlockModule, modules_text
+from planner.plan.activations import (
+    KEEP_ALL,
+    OFFLOADABLE,
+    RECOMPUTABLE,
+    ActivationPolicy,
+    modules_in,
+    modules_text,
+)
 from planner.plan.layout import Layout
 
 SHAPE = Layout(micro_batch=4)  # large enough that kernels' fixed costs do not decide the order
@@ -36,8 +43,8 @@ class _Blocks:
     def __init__(self, workload: Workload, device: Device, absent: tuple[str, ...]) -> None:
         self.kernels = workload.kernels_on(device)
         counts = {each: count for each, count in workload.type_counts.items() if each.role == "block"}
-        self.recomputable = [name for name in modules_in(workload, RECOMPUTABLE) if name not in absent]
-        self.offloadable = [name for name in modules_in(workload, OFFLOADABLE) if name not in absent]
+        self.recomputable = [name for name in modules_in(workload.model, RECOMPUTABLE) if name not in absent]
+        self.offloadable = [name for name in modules_in(workload.model, OFFLOADABLE) if name not in absent]
         self.works = [(count, workload.work(layer_type, self.kernels, SHAPE)) for layer_type, count in counts.items()]
         self.forward_s = sum(count * work.forward_s for count, work in self.works)
         self.time_s = self.forward_s + sum(count * work.backward_s for count, work in self.works)
@@ -46,11 +53,6 @@ class _Blocks:
     def price(self, policy: ActivationPolicy) -> _Price:
         kept = [(count, retained(work, policy)) for count, work in self.works]
         return _Price(*(sum(count * getattr(each, name) for count, each in kept) for name in _Price._fields))
-
-
-def modules_in(workload: Workload, modules: Mapping[str, BlockModule]) -> list[str]:
-    """Those of these modules that some block has."""
-    return [name for name, module in modules.items() if any(module.is_in(each.ops) for each in workload.model.bodies)]
 
 
 def module_policies(workload: Workload, device: Device, *, wide: bool, fused_experts: bool) -> list[ActivationPolicy]:

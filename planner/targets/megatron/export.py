@@ -21,6 +21,7 @@ from planner.targets.megatron.rules import (
     cudnn_trains_latent_attention,
 )
 from planner.targets.moe_routing import routing_of
+from planner.targets.shared_rules import is_recent
 from planner.targets.target import Case
 
 SHARDING = {2: "optim_grads", 3: "optim_grads_params"}
@@ -100,8 +101,7 @@ def _cuda_queues(case: Case) -> str | None:
 
 def _overlaps_without_multicast(case: Case) -> bool:
     """Whether Transformer Engine's overlap must be told to do without NVLink multicast, which came with Hopper."""
-    older = any(device.architecture not in ("hopper", "blackwell") for device in case.cluster.device_kinds)
-    return older and case.layout.overlap_tp
+    return not is_recent(case.cluster) and case.layout.overlap_tp
 
 
 def pipeline_layout(blocks: tuple[int, ...], mtp_layers: int) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from planner.cost.layer.activations import own_modules
 from planner.cost.software import software_named
 from planner.model.dimensions import Architecture
-from planner.plan.activations import OFFLOADABLE, RECOMPUTABLE, module_names
+from planner.plan.activations import OFFLOADABLE, RECOMPUTABLE, module_names, modules_in
 from planner.plan.dispatchers import DISPATCHERS
 from planner.targets.launch.parts import Requirement, attention_kernel
 from planner.targets.megatron.mixer_flags import Flag, block_symbols
@@ -66,7 +66,7 @@ def _recomputed(case: Case) -> list[str]:
     if not (names := module_names(case.layout.recompute_modules)):
         job = case.job.model_copy(update={"attention": attention_kernel(case, "megatron")})
         own = own_modules(software_named("megatron"), job, case.layout.fused_experts)
-        names = frozenset(name for name in own if any(RECOMPUTABLE[name].is_in(body.ops) for body in case.model.bodies))
+        names = own.intersection(modules_in(case.model, RECOMPUTABLE))
         names -= set() if has_grouped_matmuls(case.cluster) else {"expert_activation"}
     return [word for name, word in RECOMPUTED.items() if name in names] or ["layernorm"]
 

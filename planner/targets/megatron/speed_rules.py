@@ -7,7 +7,6 @@ from planner.model.architecture import architecture_of
 from planner.model.graph import Model
 from planner.plan.activations import module_names
 from planner.plan.job import Job
-from planner.plan.precision import Precision
 from planner.targets import shared_rules
 from planner.targets.megatron.releases import RELEASES, release_of
 from planner.targets.target import Case, reads
@@ -20,13 +19,9 @@ def has_grouped_matmuls(cluster: Cluster) -> bool:
     return all(device.architecture not in ("volta", "turing") for device in cluster.device_kinds)
 
 
-def _has_hardware_scales(precision: Precision) -> bool:
-    return bool(precision.quantisation and precision.quantisation.block_scales == "hardware")
-
-
 def preferred(job: Job) -> dict[str, tuple[str, ...]]:
     """The in-place loss is sound only from Transformer Engine 2.19, which is asked only of the newest formats."""
-    is_current = _has_hardware_scales(job.arithmetic) and release_of(job).has_fused_experts
+    is_current = job.arithmetic.has_hardware_scales and release_of(job).has_fused_experts
     return {"loss": ("in-place",)} if is_current else {}
 
 
@@ -36,7 +31,7 @@ def job_suits_its_types(model: Model, cluster: Cluster, job: Job) -> str | None:
         return f"Megatron keeps gradients in bf16 only when it trains in bf16, and not {precision.name}. Leave it out."
     if job.moment_dtype == "bf16" and (job.optimizer != "adamw" or not precision.is_mixed):
         return "Megatron narrows only Adam's moments, and only in mixed precision. Leave job.moment_dtype out."
-    if job.quantised_head and not _has_hardware_scales(precision):
+    if job.quantised_head and not precision.has_hardware_scales:
         return "Megatron narrows the head only in mxfp8 or nvfp4. Use one of those, or job.quantised_head=false."
     if job.attention_dtype and not (precision.quantisation and shared_rules.is_recent(cluster)):
         return "8-bit attention needs an 8-bit or 4-bit precision, on Hopper or later. Leave job.attention_dtype out."
@@ -101,7 +96,7 @@ def _fused_experts_have_kernels(case: Case) -> str | None:
     if not (release := release_of(case.job)).has_fused_experts:
         return f"Megatron {release.version} has no fused experts. Use fused_experts=false."
     if not (
-        shape and shape.experts and shape.activation in _FUSED_ACTIVATIONS and _has_hardware_scales(case.job.arithmetic)
+        shape and shape.experts and shape.activation in _FUSED_ACTIVATIONS and case.job.arithmetic.has_hardware_scales
     ):
         return "The fused kernels are for SwiGLU or squared-ReLU experts in mxfp8 or nvfp4. Use fused_experts=false."
     if not all(device.scale_up_gb_s for device in case.cluster.device_kinds) or case.layout.etp > 1:

@@ -183,18 +183,13 @@ def _has_no_buckets(case: Case) -> str | None:
     return "torchtitan reduces one block at a time. Use bucket_mib=0." if case.layout.bucket_mib else None
 
 
-def _has_block_format(job: Job) -> bool:
-    quantisation = job.arithmetic.quantisation
-    return bool(quantisation and quantisation.block_scales == "hardware")
-
-
 def _job_suits_its_types(model: Model, cluster: Cluster, job: Job) -> str | None:
     narrows = "bf16" in (job.gradient_dtype, job.moment_dtype)
     if narrows and not (release_of(job).has_newer_levers and job.arithmetic.is_mixed):
         return (
             f"planner exports bf16 gradients and moments for torchtitan {RELEASES[0].version} in bf16. Leave them out."
         )
-    if not _has_block_format(job):
+    if not job.arithmetic.has_hardware_scales:
         return None
     if job.target == "any":
         return f"torchtitan's {job.precision} needs a nightly torchao. To plan for it, use --target torchtitan."
@@ -210,14 +205,14 @@ def _dispatcher_suits_the_job(case: Case) -> str | None:
     dispatcher = case.layout.dispatcher
     if dispatcher == "hybridep" and not release_of(case.job).has_newer_levers:
         return f"planner exports HybridEP only for torchtitan {RELEASES[0].version}. Use another dispatcher."
-    if dispatcher == "deepep" and _has_block_format(case.job):
+    if dispatcher == "deepep" and case.job.arithmetic.has_hardware_scales:
         return f"torchtitan's DeepEP cannot pad the experts' rows for {case.job.precision}. Use dispatcher=hybridep."
     return None
 
 
 @reads("overlap_tp")
 def _block_formats_take_plain_matmuls(case: Case) -> str | None:
-    if case.layout.overlap_tp and _has_block_format(case.job):
+    if case.layout.overlap_tp and case.job.arithmetic.has_hardware_scales:
         return f"torchtitan has no asynchronous matmul in {case.job.precision}. Use overlap_tp=false."
     return None
 

@@ -42,7 +42,8 @@ def estimate_from(
     supplied = supplied or Supplied()
     target = {split_key(key)[1]: value for key, value in settings.items()}.get("target")
     plan, inputs, reading = price_job(path, model, cluster, settings, supplied)
-    plan = plan.model_copy(update={"lossy": plan.lossy or narrowed_gradients(step_of(plan))})
+    if plan.job.gradient_dtype == "bf16" and not plan.lossy:
+        plan = plan.model_copy(update={"lossy": narrowed_gradients(step_of(plan))})
     if target:
         reading.confined = {}
     is_micro_batch_open = "micro_batch" not in {*reading.layout, *pinned(settings.get("fix") or {})}

@@ -54,10 +54,10 @@ def lossy_of(step: Step) -> Lossy | None:
 
 
 def narrowed_gradients(step: Step) -> Lossy | None:
-    """What a job gains by keeping its gradients in bf16, where its trainer would keep them in fp32."""
+    """What a job with bf16 gradients gains by them; None if its trainer would not keep them in fp32."""
     pricing = step.pricing
     own = pricing.job.model_copy(update={"gradient_dtype": None})
-    if pricing.job.gradient_dtype != "bf16" or not pricing.software.keeps_fp32_gradients(own):
+    if not pricing.software.keeps_fp32_gradients(own):
         return None
     exact = price(Pricing(pricing.model, pricing.cluster, own, pricing.software), step.assignment)
     return _lossy("bf16", step, exact.time_s)
